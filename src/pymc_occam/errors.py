@@ -1,0 +1,29 @@
+"""The refusals. Each message says which model, which variable, and what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class OccamError(Exception):
+    """Base class of every refusal."""
+
+
+class UnsupportedModelError(OccamError):
+    """The model has a feature for which no right answer can be given."""
+
+
+class IncomparableError(OccamError):
+    """The candidates' scores are not on one scale."""
+
+
+class FitError(OccamError):
+    """A maximum or an integral could not be found to the accuracy promised."""
+
+
+@contextmanager
+def naming(model: str) -> Iterator[None]:
+    """Put the model's name in front of any refusal raised inside."""
+    try:
+        yield
+    except OccamError as error:
+        raise type(error)(f"Model {model!r}: {error}") from error
