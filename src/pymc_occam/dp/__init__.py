@@ -1,0 +1,1 @@
+"""The Dirichlet process: its weights, its random distributions and their information."""
