@@ -13,14 +13,16 @@ _holders = 0
 
 @contextmanager
 def single_blas_thread() -> Iterator[None]:
-    """Hold BLAS to one thread. The setting is the process's, so the last to leave restores it."""
+    """Hold BLAS to one thread. Some set this for the process, and some for the calling thread."""
     global _holders
+    # The last to leave restores the process's setting.
     with _lock:
         if _holders == 0:
             _limit.enter_context(_libraries().limit(limits=1))
         _holders += 1
     try:
-        yield
+        with _libraries().limit(limits=1):
+            yield
     finally:
         with _lock:
             _holders -= 1

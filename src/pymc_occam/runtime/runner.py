@@ -2,10 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 
 from pymc_occam.runtime.blas import single_blas_thread
@@ -15,8 +15,6 @@ from pymc_occam.runtime.progress import progress
 
 _MAX_FRUITLESS_RESTARTS = 3
 _DEFAULT_THREADS = 4
-# An executor does not tell its size.
-_ASSUMED_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -65,14 +63,13 @@ class Runner:
         if a worker dies, and must take its randomness from its item.
         """
         items = list(items)
-        with progress(description, len(items), visible=self.progressbar) as advance:
+        with self._working(description, len(items)) as advance:
             if self.executor is None and min(self.cores or 1, len(items)) <= 1:
-                with single_blas_thread():
-                    return _gather((task(shared, item) for item in items), advance)
+                return _gather((task(shared, item) for item in items), advance)
             job = Job(task, shared, items, advance)
             if self.executor is not None:
                 try:
-                    return job.finish_on(self.executor, self.cores or _ASSUMED_WORKERS)
+                    return job.finish_on(self.executor, job.affordable_window)
                 except BrokenExecutor:
                     warnings.warn(
                         "The executor lost a worker and takes no more tasks, so local workers "
@@ -80,6 +77,8 @@ class Runner:
                         RuntimeWarning,
                         stacklevel=2,
                     )
+                finally:
+                    job.cancel()
             return _finish_locally(job, self.cores or _default_threads())
 
     def map_in_threads[Shared, Item, Result](
@@ -96,19 +95,24 @@ class Runner:
         """
         items = list(items)
         threads = min(self.cores or _default_threads(), len(items))
-        if threads <= 1:
-            return Runner(progressbar=self.progressbar).map(
-                task, shared, items, description=description
-            )
-        with (
-            progress(description, len(items), visible=self.progressbar) as advance,
-            single_blas_thread(),
-        ):
+
+        def run(item: Item) -> Result:
+            with single_blas_thread():
+                return task(shared, item)
+
+        with self._working(description, len(items)) as advance:
+            if threads <= 1:
+                return _gather(map(run, items), advance)
             pool = ThreadPoolExecutor(threads)
             try:
-                return _gather(pool.map(partial(task, shared), items), advance)
+                return _gather(pool.map(run, items), advance)
             finally:
                 pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def _working(self, description: str, total: int) -> Iterator[Callable[[], None]]:
+        with single_blas_thread(), progress(description, total, visible=self.progressbar) as step:
+            yield step
 
 
 def _gather[Result](results: Iterable[Result], advance: Callable[[], None]) -> list[Result]:
@@ -126,7 +130,10 @@ def _finish_locally(job: Job, cores: int) -> list:
         finished = job.finished
         try:
             with local_pool(cores) as pool:
-                return job.finish_on(pool, cores)
+                try:
+                    return job.finish_on(pool, 2 * cores)
+                finally:
+                    job.settle()
         except BrokenExecutor as error:
             fruitless = fruitless + 1 if job.finished == finished else 0
             if fruitless == _MAX_FRUITLESS_RESTARTS:

@@ -1,0 +1,190 @@
+"""Draws from a Dirichlet process, each of them a distribution."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_occam.dp.finite import LEVEL_SLACK, equals
+from pymc_occam.dp.parts import PIECE_NUMBERS, Parts, Piece
+from pymc_occam.likelihood.measure import BaseMeasure, as_points, check_probabilities
+from pymc_occam.runtime import Runner, substream
+
+_SETS_AT_ONCE = 32
+
+
+class RandomDistributions:
+    """Draws of F, made by `DirichletProcess.sample`. The first axis of every result is the draw.
+
+    Only the seed is stored. Each call makes the same draws again, a block at a time, so results
+    agree with each other and memory does not grow with the number of atoms.
+    """
+
+    def __init__(
+        self,
+        parts: Parts,
+        centre: BaseMeasure,
+        draws: int,
+        seed: np.random.SeedSequence,
+        runner: Runner,
+    ) -> None:
+        self._parts, self._centre, self._draws = parts, centre, draws
+        self._seed, self._runner = seed, runner
+
+    def __len__(self) -> int:
+        return self._draws
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} random distributions of {self._parts.size:,} atoms each>"
+
+    def cdf(self, x: ArrayLike) -> np.ndarray:
+        """Give F(x) for each draw.
+
+        Parameters
+        ----------
+        x : array_like
+            Points. For vectors the last axis holds the components, and F(x) is the probability
+            that every component is at most that of x.
+
+        Returns
+        -------
+        ndarray of shape (draws, ...)
+        """
+        self._centre.require_numbers("cdf")
+        points, layout = as_points(np.asarray(x, dtype=float), self._centre.shape)
+        axes = tuple(range(1, points.ndim))
+        if self._centre.shape:
+            mass = self._masses(lambda values, point: (values <= point).all(axis=axes), points)
+        else:
+            mass = self._each_block(lambda pieces: sum(_cdf(piece, points) for piece in pieces))
+        mass[:, np.isnan(points).any(axis=axes)] = np.nan
+        return np.minimum(mass, 1, out=mass).reshape(len(self), *layout)
+
+    def probability(self, x: Any) -> np.ndarray:
+        """Give the mass that each draw puts on `x`.
+
+        Parameters
+        ----------
+        x : label, number or array_like of them
+
+        Returns
+        -------
+        ndarray of shape (draws, ...)
+        """
+        x = np.asarray(x, dtype=object if self._centre.labelled else float)
+        points, layout = as_points(x, self._centre.shape)
+        return self._masses(equals, points).reshape(len(self), *layout)
+
+    def quantile(self, q: ArrayLike) -> np.ndarray:
+        """Give the least x with F(x) >= q for each draw.
+
+        Parameters
+        ----------
+        q : array_like
+            Levels between 0 and 1.
+
+        Returns
+        -------
+        ndarray of shape (draws, *q.shape)
+        """
+        self._centre.require_numbers("A quantile", scalar=True)
+        q = check_probabilities(q)
+        quantiles = self._each_block(lambda pieces: _quantile(list(pieces), q.ravel()))
+        return quantiles.reshape(len(self), *q.shape)
+
+    def mean(self) -> np.ndarray:
+        """Give the mean of each draw.
+
+        Returns
+        -------
+        ndarray of shape (draws,), or (draws, components) for vectors
+        """
+        self._centre.require_numbers("A mean")
+        return self.expect(lambda x: x)
+
+    def expect(self, fn: Callable[[np.ndarray], ArrayLike]) -> np.ndarray:
+        """Give the expectation of `fn` under each draw.
+
+        Parameters
+        ----------
+        fn : callable
+            Takes an array with a point in each row, and returns one with a result in each row:
+            ``np.square``, ``lambda x: x[:, 0] * x[:, 1]`` or ``lambda label: label == "a"``.
+
+        Returns
+        -------
+        ndarray of shape (draws, ...)
+        """
+        fixed = _apply(fn, self._parts.values[None]) if len(self._parts.values) else None
+
+        def block(pieces: Iterator[Piece]) -> np.ndarray:
+            total = 0.0 if fixed is None else _integrate(next(pieces).weights, fixed)
+            return np.asarray(total + sum(_integrate(w, _apply(fn, x)) for x, w in pieces))
+
+        return self._each_block(block)
+
+    def _masses(self, inside: Callable, points: np.ndarray) -> np.ndarray:
+        """Give the mass of one set for each point, taking few enough at a time to bound memory."""
+
+        def indicators(some: np.ndarray, values: np.ndarray) -> np.ndarray:
+            return np.column_stack([inside(values, point) for point in some])
+
+        groups = np.split(points, range(_SETS_AT_ONCE, len(points), _SETS_AT_ONCE))
+        return np.hstack([self.expect(partial(indicators, some)) for some in groups])
+
+    def _each_block(self, summarise: Callable[[Iterator[Piece]], Any]) -> np.ndarray:
+        size = max(1, PIECE_NUMBERS // (self._parts.size * int(np.prod(self._centre.shape))))
+
+        def block(parts: Parts, start: int) -> np.ndarray:
+            return summarise(parts.draw(min(size, len(self) - start), substream(self._seed, start)))
+
+        # A PyMC base, or the user's function, may be unsafe in threads. Fixed atoms call neither.
+        run = self._runner.map if self._parts.sticks else self._runner.map_in_threads
+        starts = range(0, len(self), size)
+        return np.concatenate(run(block, self._parts, starts, description="Drawing distributions"))
+
+
+def _apply(fn: Callable, values: np.ndarray) -> np.ndarray:
+    points = values.reshape(-1, *values.shape[2:])
+    # The function gets a copy, as it may work in place.
+    results = np.asarray(fn(points.copy()), dtype=float)
+    if results.ndim == 0:
+        results = np.array([fn(point) for point in points.copy()], dtype=float)
+    if len(results) != len(points):
+        raise ValueError(
+            f"The function was given {len(points)} points, one in each row, and must return a "
+            f"result in each row, not an array of shape {results.shape}."
+        )
+    return results.reshape(*values.shape[:2], *results.shape[1:])
+
+
+def _integrate(weights: np.ndarray, results: np.ndarray) -> np.ndarray:
+    if not np.isfinite(results).all():
+        # A weight that underflowed is still positive, and leaves an infinity infinite.
+        weights = np.maximum(weights, np.finfo(float).tiny)
+    if len(results) == 1:
+        return np.tensordot(weights, results[0], axes=1)
+    return np.einsum("da,da...->d...", weights, results)
+
+
+def _cdf(piece: Piece, x: np.ndarray) -> np.ndarray:
+    values, weights = piece
+    draws, bins = len(weights), len(x) + 1
+    order = np.argsort(x)
+    first_above = np.searchsorted(x[order], values) + bins * np.arange(draws)[:, None]
+    mass = np.bincount(first_above.ravel(), weights.ravel(), minlength=draws * bins)
+    return np.cumsum(mass.reshape(draws, bins), axis=1)[:, np.argsort(order)]
+
+
+def _quantile(pieces: list[Piece], q: np.ndarray) -> np.ndarray:
+    weights = np.hstack([piece.weights for piece in pieces])
+    values = np.hstack([np.broadcast_to(x, w.shape) for x, w in pieces])
+    if (np.diff(values.astype(float), axis=1) < 0).any():
+        order = np.argsort(values, axis=1)
+        values, weights = (np.take_along_axis(array, order, axis=1) for array in (values, weights))
+    totals = np.cumsum(weights, axis=1)
+    levels = np.maximum(q * LEVEL_SLACK, np.finfo(float).tiny)
+    ranks = np.array([np.searchsorted(total, levels * total[-1]) for total in totals])
+    return np.take_along_axis(values, ranks, axis=1)

@@ -1,0 +1,166 @@
+"""The Dirichlet process and its conjugate update."""
+
+from copy import copy
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_occam.dp.base import as_measure
+from pymc_occam.dp.data import Counted, as_observations, conformed, drop_missing, merge, tally
+from pymc_occam.dp.distributions import RandomDistributions
+from pymc_occam.dp.finite import FiniteMeasure, PosteriorMean
+from pymc_occam.dp.parts import atoms_needed, check_work, split
+from pymc_occam.likelihood.measure import BaseMeasure
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
+
+
+class DirichletProcess:
+    """DP(c, G), for a base that needs no knowledge of PyMC. The public class documents it."""
+
+    def __init__(self, concentration: float, base: Any = None) -> None:
+        self._c = _check_concentration(concentration)
+        if base is None and self._c > 0:
+            raise ValueError(
+                f"A concentration of {self._c:g} needs a base measure, your guess at the "
+                "distribution of the data, such as pm.Normal.dist(0, 1)."
+            )
+        self._g = None if base is None else as_measure(base)
+        self._seen: Counted | None = None
+        self._base = self._g
+
+    @property
+    def n(self) -> int:
+        """The number of observations conditioned on: 0 for a prior."""
+        return 0 if self._seen is None else round(self._seen[1].sum())
+
+    @property
+    def is_posterior(self) -> bool:
+        """Whether the process has been conditioned on data."""
+        return self._seen is not None
+
+    @property
+    def concentration(self) -> float:
+        """The weight of the base, in observations: c for a prior and c + n for a posterior."""
+        return self._c + self.n
+
+    @property
+    def base(self) -> BaseMeasure | None:
+        """The mean of the process: G for a prior and (c G + n G_n) / (c + n) for a posterior."""
+        return self._base
+
+    def posterior(self, data: Any) -> Self:
+        """Condition on data.
+
+        Parameters
+        ----------
+        data : array_like
+            Numbers, labels, or a row for each vector. Missing observations are left out.
+
+        Returns
+        -------
+        DirichletProcess
+            DP(c + n, (c G + n G_n) / (c + n)), where G_n is the empirical distribution.
+        """
+        points = drop_missing(as_observations(data))
+        updated = copy(self)
+        if len(points) == 0:
+            return updated
+        seen = tally(conformed(points, self._base))
+        updated._seen = seen = seen if self._seen is None else merge([self._seen, seen])
+        c, g = self._c, self._g
+        if g is None or c == 0:
+            updated._base = FiniteMeasure(*seen)
+        elif g.atoms is not None:
+            prior = g.atoms.values, c * g.atoms.probabilities
+            updated._base = FiniteMeasure(*merge([prior, seen]))
+        else:
+            updated._base = PosteriorMean(g, c, FiniteMeasure(*seen), updated.n)
+        return updated
+
+    def cdf(self, x: ArrayLike) -> np.ndarray:
+        """Give the expectation of F(x), which is the distribution function of the base.
+
+        Parameters
+        ----------
+        x : array_like
+            Points. For vectors the last axis holds the components.
+        """
+        return np.asarray(self._centre().cdf(x))[()]
+
+    def probability(self, x: Any) -> np.ndarray:
+        """Give the expected mass at `x`, if the process has finitely many atoms.
+
+        Parameters
+        ----------
+        x : label, number or array_like of them
+        """
+        atoms = self._centre().atoms
+        if atoms is None:
+            raise TypeError(f"The base {self.base!r} is not a finite table. Use cdf(x).")
+        return FiniteMeasure(*atoms).probability(x)[()]
+
+    def sample(
+        self,
+        draws: int = 4000,
+        *,
+        random_seed: RandomSeed = None,
+        tolerance: float = 1e-5,
+        progressbar: bool = True,
+    ) -> RandomDistributions:
+        """Draw random distributions.
+
+        Parameters
+        ----------
+        draws : int, default 4000
+        random_seed : int, sequence of int or Generator, optional
+        tolerance : float, default 1e-5
+            Sticks are broken until less mass than this is left, and the last atom takes it. Where
+            that needs over ``0.5 / tolerance`` sticks, a scalar base is cut into that many cells
+            instead, which moves no atom by more than `tolerance` in probability. The data's atoms,
+            and those of a finite base, are exact.
+        progressbar : bool, default True
+
+        Returns
+        -------
+        RandomDistributions
+            With ``cdf(x)``, ``quantile(q)``, ``mean()``, ``expect(fn)`` and ``probability(x)``.
+        """
+        draws, centre = check_draws(draws), self._centre()
+        if not 1e-300 <= tolerance <= 0.1:
+            raise ValueError(f"tolerance must be above 0 and at most 0.1, not {tolerance}.")
+        if self.concentration == 0:
+            raise ValueError(
+                "A concentration of 0 gives draws only after posterior(data). For the limit of the "
+                "prior, a single atom, use a tiny concentration such as 1e-8."
+            )
+        g = self._g if self._c > 0 else None
+        prior_atoms = 0 if g is None else atoms_needed(self._c, g, tolerance)
+        check_work(prior_atoms, 0 if self._seen is None else len(self._seen[1]), draws)
+        parts = split(self._c, g, self._seen, tolerance)
+        runner = Runner(progressbar=progressbar)
+        return RandomDistributions(parts, centre, draws, seed_sequence(random_seed), runner)
+
+    def __repr__(self) -> str:
+        base = "" if self._g is None else f", {self._g!r}"
+        given = f" given {self.n:,} observations" if self.is_posterior else ""
+        return f"DirichletProcess({self._c:g}{base}){given}"
+
+    def _centre(self) -> BaseMeasure:
+        if self._base is None:
+            raise ValueError(
+                "DirichletProcess(0) has no distribution until it has seen data: call "
+                "posterior(data) with at least one observation that is not missing."
+            )
+        return self._base
+
+
+def _check_concentration(concentration: float) -> float:
+    if isinstance(concentration, np.ndarray) and concentration.ndim == 0:
+        concentration = concentration.item()
+    if not isinstance(concentration, Real) or isinstance(concentration, bool):
+        raise TypeError(f"The concentration must be a number, not {concentration!r}.")
+    if not 0 <= float(concentration) < np.inf:
+        raise ValueError(f"The concentration must be finite and at least 0, not {concentration}.")
+    return float(concentration)
