@@ -11,7 +11,7 @@ from collections.abc import Callable
 import arviz_stats
 import numpy as np
 import xarray as xr
-from arviz_stats.utils import ELPDData
+from arviz_stats.utils import ELPDDataLOO
 from scipy import special, stats
 
 from pymc_occam.dp.weights import bootstrap_means
@@ -34,9 +34,8 @@ def occam_weights(scores: np.ndarray, draws: int = DRAWS) -> np.ndarray:
     return special.softmax(len(scores) * means, axis=1).mean(axis=0)
 
 
-def as_elpd(score: np.ndarray) -> ELPDData:
-    return ELPDData(
-        kind="loo",
+def as_elpd(score: np.ndarray) -> ELPDDataLOO:
+    return ELPDDataLOO(
         elpd=score.sum(),
         se=score.std() * len(score) ** 0.5,
         p=0,

@@ -58,6 +58,11 @@ def test_doubt_between_data_and_table_is_refused(x):
         entropy(x)
 
 
+def test_an_object_is_not_taken_for_one_observation():
+    with pytest.raises(TypeError, match="observations or a table"):
+        entropy(stats.poisson(2))
+
+
 def test_kind_settles_the_doubt():
     assert entropy([0, 0, 1], kind="table") == 0
     assert entropy([0, 0, 1], kind="data") == entropy([2, 1], kind="table") == entropy("aab")
@@ -158,6 +163,8 @@ def test_posterior_of_a_divergence_within_strata():
         (lambda: kl_divergence([1, 2, 2], [0.5, 0.5]), "indexed from 0"),
         (lambda: kl_divergence("ab", [0.5, 0.5]), "indexed from 0"),
         (lambda: mutual_information([0, 1, 1]), "joint table"),
+        (lambda: mutual_information(pd.DataFrame({"x": [0, 1], "y": [1, 0]})), "two columns"),
+        (lambda: mutual_information([[0, 1], [1, 0]] * 10), "two columns"),
         (lambda: mutual_information("ab", "abc"), "one row for each"),
         (lambda: mutual_information([0.1, 0.7, 0.4], "abc"), "continuous"),
     ],

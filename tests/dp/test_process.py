@@ -58,7 +58,7 @@ def test_conjugate_update():
     assert (prior.concentration, prior.n, prior.is_posterior) == (5, 0, False)
     assert (posterior.concentration, posterior.n, posterior.is_posterior) == (10, 5, True)
     x = np.array([-1, 2, 2.5, 10])
-    np.testing.assert_allclose(posterior.cdf(x), (NORMAL.cdf(x) + [0, 0.4, 0.4, 1]) / 2)
+    np.testing.assert_allclose(posterior.cdf(x), (NORMAL.cdf(x) + np.array([0, 0.4, 0.4, 1])) / 2)
     np.testing.assert_allclose(prior.posterior(Y5[:2]).posterior(Y5[2:]).cdf(x), posterior.cdf(x))
     np.testing.assert_allclose(posterior.base.quantile([0.25, 0.95]), [0, 10], atol=1e-12)
     points = posterior.base.sample(20_000, np.random.default_rng(0))
@@ -92,6 +92,20 @@ def test_every_summary_sees_the_same_distributions():
 def test_an_infinite_expectation_stays_infinite():
     drawn = DirichletProcess(1e-8, {0: 0.5, 1: 0.5}).posterior([1]).sample(10, random_seed=1)
     assert np.isneginf(drawn.expect(lambda x: np.where(x == 0, -np.inf, 0))).all()
+
+
+def test_functions_of_a_single_point():
+    drawn = DirichletProcess(0).posterior([[1, 2], [3, 5]]).sample(5, random_seed=1)
+    product = drawn.expect(lambda x: x[:, 0] * x[:, 1])
+    np.testing.assert_allclose(drawn.expect(lambda x: x[0] * x[1]), product)
+    np.testing.assert_allclose(drawn.expect(np.prod), product)
+    drawn = DirichletProcess(1, NORMAL).sample(5, random_seed=1)
+    np.testing.assert_allclose(drawn.expect(lambda x: 1 if x <= 0 else 0), drawn.cdf(0))
+
+
+def test_expected_mass_under_an_infinite_base():
+    posterior = DirichletProcess(2, stats.poisson(1)).posterior([0, 3])
+    np.testing.assert_allclose(posterior.probability([0, 0.5]), [(2 / np.e + 1) / 4, 0])
 
 
 def test_vectors():

@@ -14,8 +14,8 @@ from pymc_occam.dp.cells import (
     check_kind,
     is_fractional_table,
     read_cells,
+    read_joint_table,
     read_jointly,
-    read_table,
 )
 from pymc_occam.dp.data import as_rows
 from pymc_occam.dp.process import DirichletProcess
@@ -137,7 +137,8 @@ def mutual_information(
     given : array_like, str or int, optional
         Observations of the variable to condition on; for a three-way table, its axis.
     kind : {"data", "table"}, optional
-        "data" takes each distinct value as a category, even if the values look continuous.
+        "data" takes each distinct value as a category, even if the values look continuous; "table"
+        takes `x` as counts, even if it looks like observations.
     draws, prior, random_seed, progressbar
         As for `entropy`. The prior's base is over tuples ``(x, y)`` or ``(x, y, given)``.
 
@@ -157,7 +158,7 @@ def mutual_information(
     if kind == ("data" if y is None else "table"):
         raise ValueError("Give observations as x and y, or one joint table as x alone.")
     if y is None:
-        cells = read_table(x)
+        cells = read_joint_table(x, kind)
         columns = _table_axes(as_rows(cells.points).shape[1], given)
     else:
         variables = {"x": x, "y": y} | ({} if given is None else {"given": given})

@@ -87,6 +87,24 @@ def read_table(table: Any) -> Cells:
     return Cells(*tally(points[masses > 0], masses[masses > 0]), not probabilities, layout)
 
 
+def read_joint_table(table: Any, kind: Kind | None) -> Cells:
+    """Read a table, unless it may well be two columns of observations."""
+    cells = read_table(table)
+    values = np.asarray(table)
+    if kind is None and cells.observed and values.ndim == 2:
+        rows = values if len(values) >= values.shape[1] else values.T
+        repetitive = len(rows) >= 10 and 2 * len(tie_rows(rows)[1]) <= len(rows)
+        unlabelled_rows = isinstance(table, pd.DataFrame) and (
+            isinstance(table.index, pd.RangeIndex) and not isinstance(table.columns, pd.RangeIndex)
+        )
+        if rows.shape[1] == 2 and (repetitive or unlabelled_rows):
+            raise ValueError(
+                "This could be a table of counts or two columns of observations. Pass the columns "
+                'as x and y, or kind="table" for counts.'
+            )
+    return cells
+
+
 def read_jointly(variables: dict[str, Any], kind: Kind | None) -> tuple[Cells, list[int]]:
     """Read variables observed together, and give the number of columns that each takes."""
     columns = {name: as_rows(as_observations(values)) for name, values in variables.items()}

@@ -25,7 +25,10 @@ def as_observations(data: Any) -> np.ndarray:
         data = list(data)
     if isinstance(data, np.ma.MaskedArray):
         data = data.tolist()
-    values = np.atleast_1d(np.asarray(data))
+    values = np.asarray(data)
+    if values.ndim == 0 and values.dtype == object:
+        raise TypeError(f"Expected observations or a table of numbers, not {type(data).__name__}.")
+    values = np.atleast_1d(values)
     if values.dtype.kind in "biuf":
         return values
     # NumPy would have turned the numbers of a mixed list, and NaN, into text.

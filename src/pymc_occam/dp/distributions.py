@@ -111,7 +111,8 @@ class RandomDistributions:
         ----------
         fn : callable
             Takes an array with a point in each row, and returns one with a result in each row:
-            ``np.square``, ``lambda x: x[:, 0] * x[:, 1]`` or ``lambda label: label == "a"``.
+            ``np.square``, ``lambda x: x[:, 0] * x[:, 1]`` or ``lambda label: label == "a"``. A
+            function of a single point also works, but is much slower.
 
         Returns
         -------
@@ -132,7 +133,8 @@ class RandomDistributions:
             return np.column_stack([inside(values, point) for point in some])
 
         groups = np.split(points, range(_SETS_AT_ONCE, len(points), _SETS_AT_ONCE))
-        return np.hstack([self.expect(partial(indicators, some)) for some in groups])
+        masses = [self.expect(partial(indicators, some)) for some in groups if len(some)]
+        return np.hstack([np.empty((len(self), 0)), *masses])
 
     def _each_block(self, summarise: Callable[[Iterator[Piece]], Any]) -> np.ndarray:
         size = max(1, PIECE_NUMBERS // (self._parts.size * int(np.prod(self._centre.shape))))
@@ -147,17 +149,19 @@ class RandomDistributions:
 
 
 def _apply(fn: Callable, values: np.ndarray) -> np.ndarray:
+    """Give `fn` of each point: of all at once if it takes them so, else one by one."""
     points = values.reshape(-1, *values.shape[2:])
-    # The function gets a copy, as it may work in place.
-    results = np.asarray(fn(points.copy()), dtype=float)
-    if results.ndim == 0:
+    # A copy, as the function may work in place. Its length differs from that of every other axis,
+    # so that a function of one point cannot pass for a function of many.
+    rows = max(len(points), max(points.shape[1:], default=0) + 1)
+    padded = np.resize(points, (rows, *points.shape[1:]))
+    try:
+        results = np.asarray(fn(padded), dtype=float)
+    except (TypeError, ValueError, AttributeError):
+        results = np.empty(())
+    if results.shape[:1] != (rows,):
         results = np.array([fn(point) for point in points.copy()], dtype=float)
-    if len(results) != len(points):
-        raise ValueError(
-            f"The function was given {len(points)} points, one in each row, and must return a "
-            f"result in each row, not an array of shape {results.shape}."
-        )
-    return results.reshape(*values.shape[:2], *results.shape[1:])
+    return results[: len(points)].reshape(*values.shape[:2], *results.shape[1:])
 
 
 def _integrate(weights: np.ndarray, results: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def atoms_needed(concentration: float, base: BaseMeasure, tolerance: float) -> i
     if base.atoms is not None:
         return len(base.atoms.values)
     sticks = _sticks_needed(concentration, tolerance)
-    return sticks if base.shape else min(sticks, ceil(0.5 / tolerance))
+    return sticks if base.shape or not base.exact else min(sticks, ceil(0.5 / tolerance))
 
 
 def check_work(prior_atoms: int, data_atoms: int, draws: int) -> None:

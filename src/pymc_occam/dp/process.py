@@ -90,16 +90,17 @@ class DirichletProcess:
         return np.asarray(self._centre().cdf(x))[()]
 
     def probability(self, x: Any) -> np.ndarray:
-        """Give the expected mass at `x`, if the process has finitely many atoms.
+        """Give the expected mass at `x`.
 
         Parameters
         ----------
         x : label, number or array_like of them
         """
-        atoms = self._centre().atoms
-        if atoms is None:
-            raise TypeError(f"The base {self.base!r} is not a finite table. Use cdf(x).")
-        return FiniteMeasure(*atoms).probability(x)[()]
+        centre = self._centre()
+        if centre.atoms is not None:
+            return FiniteMeasure(*centre.atoms).probability(x)[()]
+        centre.require_numbers("The mass at a point of a base that is not finite", scalar=True)
+        return self.cdf(x) - self.cdf(np.nextafter(np.asarray(x, dtype=float), -np.inf))
 
     def sample(
         self,
@@ -117,9 +118,9 @@ class DirichletProcess:
         random_seed : int, sequence of int or Generator, optional
         tolerance : float, default 1e-5
             Sticks are broken until less mass than this is left, and the last atom takes it. Where
-            that needs over ``0.5 / tolerance`` sticks, a scalar base is cut into that many cells
-            instead, which moves no atom by more than `tolerance` in probability. The data's atoms,
-            and those of a finite base, are exact.
+            that needs over ``0.5 / tolerance`` sticks, a scalar base with known quantiles is cut
+            into that many cells instead, which moves no atom by more than `tolerance` in
+            probability. The data's atoms, and those of a finite base, are exact.
         progressbar : bool, default True
 
         Returns
@@ -144,7 +145,7 @@ class DirichletProcess:
 
     def __repr__(self) -> str:
         base = "" if self._g is None else f", {self._g!r}"
-        given = f" given {self.n:,} observations" if self.is_posterior else ""
+        given = f" given n = {self.n:,}" if self.is_posterior else ""
         return f"DirichletProcess({self._c:g}{base}){given}"
 
     def _centre(self) -> BaseMeasure:

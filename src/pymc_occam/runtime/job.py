@@ -47,7 +47,8 @@ class Job:
         indices = range(len(self._items))
         small = len(self._shared) <= _ALWAYS_SENT_BYTES
         waiting = deque((index, small) for index in indices if index not in self._results)
-        self._running = running = {}
+        running = self._running
+        running.clear()
         while waiting or running:
             while waiting and len(running) < window:
                 index, with_shared = waiting.popleft()
