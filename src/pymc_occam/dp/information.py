@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import entr
 
 from pymc_occam.dp.parts import PIECE_NUMBERS, check_work
 from pymc_occam.dp.weights import dirichlet_weights, log_gamma_weights
@@ -22,7 +21,7 @@ def entropy_of(masses: np.ndarray, groups: np.ndarray | None = None) -> np.ndarr
         order = np.argsort(groups, kind="stable")
         _, starts = np.unique(groups[order], return_index=True)
         masses = np.add.reduceat(masses[..., order], starts, axis=-1)
-    return _not_below_zero(entr(masses).sum(axis=-1))
+    return _not_below_zero(-(masses * np.log(np.where(masses > 0, masses, 1))).sum(axis=-1))
 
 
 def mutual_information_of(

@@ -13,7 +13,7 @@ from pymc_occam.dp.ties import tie_rows
 from pymc_occam.runtime import Runner, substream
 
 # Weights are made and used in tiles that stay in the processor's cache.
-_TILE_WEIGHTS = 2**16
+_TILE_WEIGHTS = 2**17
 _MIN_TILE_DRAWS = 64
 # Up to this count, a sum of exponentials is cheaper than one Gamma variable.
 _MAX_SUMMED_COUNT = 8
