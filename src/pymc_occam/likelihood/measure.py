@@ -51,6 +51,10 @@ class BaseMeasure(ABC):
     def cdf(self, x: ArrayLike) -> np.ndarray:
         """Give P(X <= x); for vectors, the probability that every component is."""
 
+    def data_sets(self, count: int, rows: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Draw (count, rows, *shape), if the measure has its own law for each of so many rows."""
+        return None
+
     def survival(self, x: ArrayLike) -> np.ndarray:
         """Give P(X > x)."""
         return 1 - self.cdf(x)

@@ -172,6 +172,12 @@ class PriorPredictive(Simulated):
             raise UnsupportedModelError("The base model observes both scalars and vectors.")
         super().__init__([_one_row(rows[0], ndim)] if len(rows) == 1 else rows, ndim)
 
+    def data_sets(self, count: int, rows: int, rng: np.random.Generator) -> np.ndarray | None:
+        if self.points_per_data_set != rows or rows == 1:
+            return None
+        drawn = self.simulate(count, rng).values()
+        return np.hstack([x.reshape(count, -1, *self.shape) for x in drawn])
+
     def simulate(self, draws: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draw whole data sets, each row with its own covariates: (draws, ...) for each name."""
         return dict(zip(self._observed, self._simulator(draws, rng), strict=True))

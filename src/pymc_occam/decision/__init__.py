@@ -1,0 +1,1 @@
+"""From fits to utilities: common data, common units, penalties and the ranking."""

@@ -1,0 +1,111 @@
+"""All that a ranking needs apart from the penalties."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.dp.weights import bootstrap_means
+from pymc_occam.runtime import Runner
+
+
+@dataclass(frozen=True)
+class Atoms:
+    """A discrete distribution of log scores, a column for each model.
+
+    The posterior of F puts Dirichlet(`counts`) weights on these rows.
+    """
+
+    scores: np.ndarray
+    counts: np.ndarray
+
+    def __add__(self, other: "Atoms") -> "Atoms":
+        return Atoms(np.vstack([self.scores, other.scores]), np.append(self.counts, other.counts))
+
+    def deviation(self, values: np.ndarray) -> float:
+        """The exact posterior standard deviation of the mean of `values` under F."""
+        if not np.isfinite(values).all():
+            return np.nan
+        total = self.counts.sum()
+        centred = values - self.counts @ values / total
+        return float(np.sqrt(self.counts @ centred**2 / total / (total + 1)))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Plain arrays, with a position for each model in `names`.
+
+    Attributes
+    ----------
+    log_score
+        NaN for a fit that failed.
+    log_score_error
+        The numerical error of the integral over a prior's base measure.
+    units, labels
+        The score of each observed unit, and what to call it. Trials that are alike share a row.
+    prior
+        Scores under the base measure, with counts that add up to the concentration.
+    draws
+        The log score under each draw of F; NaN if there is no unit to reweight.
+    """
+
+    names: tuple[str, ...]
+    log_score: np.ndarray
+    log_score_error: np.ndarray
+    k: np.ndarray
+    status: tuple[str, ...]
+    n: int
+    unit: str
+    units: Atoms
+    labels: np.ndarray
+    prior: Atoms | None
+    draws: np.ndarray
+    seed: int | list[int]
+    notes: tuple[str, ...]
+
+    @property
+    def concentration(self) -> float:
+        return 0.0 if self.prior is None else float(self.prior.counts.sum())
+
+    @property
+    def has_uncertainty(self) -> bool:
+        return not np.isnan(self.draws).all()
+
+    def standard_errors(self, baseline: int | None = None) -> np.ndarray:
+        """Of each log score, or of its difference from that of the model at `baseline`."""
+        if not self.has_uncertainty:
+            return np.full(len(self.names), np.nan)
+        atoms = self.units if self.prior is None else self.units + self.prior
+        base = 0.0 if baseline is None else atoms.scores[:, baseline]
+        with np.errstate(invalid="ignore"):
+            deviations = [atoms.deviation(column - base) for column in atoms.scores.T]
+        return self.units.counts.sum() * np.array(deviations)
+
+
+def draw_log_scores(
+    log_score: np.ndarray,
+    units: Atoms,
+    prior: Atoms | None,
+    draws: int,
+    seed: np.random.SeedSequence,
+    runner: Runner,
+) -> np.ndarray:
+    """Every model's log score under the same draws of F, (draws, models)."""
+    atoms = units if prior is None else units + _thinned(prior)
+    finite = np.isfinite(log_score)
+    result = np.tile(log_score, (draws, 1))
+    if finite.any():
+        scores = atoms.scores if finite.all() else atoms.scores[:, finite]
+        means = bootstrap_means(scores, atoms.counts, draws, seed, runner)
+        expected = atoms.counts @ scores / atoms.counts.sum()
+        result[:, finite] += units.counts.sum() * (means - expected)
+    return result
+
+
+def _thinned(prior: Atoms, most: int = 4096) -> Atoms:
+    """A systematic sample of the atoms: Gamma draws for a million tiny counts would be wasted."""
+    if len(prior.counts) <= most:
+        return prior
+    total = prior.counts.sum()
+    picks = np.searchsorted(np.cumsum(prior.counts), (np.arange(most) + 0.5) * total / most)
+    picks, repeats = np.unique(picks, return_counts=True)
+    return Atoms(prior.scores[picks], repeats * total / most)

@@ -1,0 +1,105 @@
+"""Whether a model's expected log score under a base measure is finite at all."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_occam.dp.nodes import Nodes, tail_points
+from pymc_occam.errors import FitError, IncomparableError
+from pymc_occam.likelihood.measure import BaseMeasure
+from pymc_occam.likelihood.protocol import Likelihood, select_data
+from pymc_occam.likelihood.sample import Data
+
+HEAVY_TAILS = (
+    "The expected log score is -inf, because the base measure's tails are too heavy for this "
+    "model. Use a base with lighter tails, or a model with heavier ones."
+)
+
+
+def finite_start(
+    measure: BaseMeasure,
+    nodes: Nodes,
+    likelihood: Likelihood,
+    as_data: Callable[[np.ndarray], Data],
+) -> np.ndarray | None:
+    """A point at which the expected score is finite, or None if the tails forbid any."""
+    rng = np.random.default_rng(0)
+    points = np.vstack([likelihood.space.start, likelihood.prior_draws(8, rng)])
+    used = likelihood.sample.counts > 0
+
+    def scores(theta: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """By data set and counted term. Numbers stand for data sets that hold nothing else."""
+        if values.ndim == 1:
+            values = np.broadcast_to(values[:, None, None], (len(values), *nodes.values.shape[1:]))
+        data, thetas = as_data(values), np.tile(theta, (len(values), 1))
+        parts = likelihood.chunks(len(values))
+        return np.vstack(
+            [likelihood.terms(thetas[i], select_data(data, i))[:, used] for i in parts]
+        )
+
+    walls = likelihood.walls
+    if walls and walls.edges:
+        if np.isfinite(measure.support).all() or _has_room(measure, scores, points):
+            return points[0]
+        raise IncomparableError(
+            f"The support of {walls.edges[0]!r} ends at a parameter, but the base measure has no "
+            "such end, so the model gives part of it zero density. Use a bounded base."
+        )
+    valid = points[np.isfinite(likelihood.log_likelihood(points))]
+    for attempt, theta in enumerate(valid if len(valid) else points[:1]):
+        at_nodes = scores(theta, nodes.values)
+        if not attempt:
+            _refuse_zero_density(measure, likelihood, at_nodes, lambda x, t=theta: scores(t, x))
+        if measure.exact and not measure.shape and measure.atoms is None:
+            far, masses = tail_points(measure)
+            loss = -scores(theta, far.ravel()).min(axis=1).reshape(far.shape) * masses[:, None]
+            if np.all((loss[1] < 1e-9) | (loss[1] < 1e-2 * loss[0])) and np.isfinite(loss).all():
+                return theta
+        elif not nodes.sampled or _tail_index(-at_nodes.ravel()) < 0.75:
+            return theta
+    if measure.exact and not measure.shape:
+        return None
+    raise FitError(
+        "The log scores of the base measure's draws are so heavy-tailed that their mean may be "
+        "-inf. Use a base with lighter tails: in a prior predictive, avoid Cauchy and other very "
+        "wide priors."
+    )
+
+
+def _has_room(
+    measure: BaseMeasure,
+    scores: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    points: np.ndarray,
+) -> bool:
+    """Whether the model's support is open on each side where the base's is."""
+    open_sides = np.array([-1e15, 1e15])[np.isinf(measure.support)]
+    return any(np.isfinite(scores(theta, open_sides)).all() for theta in points)
+
+
+def _refuse_zero_density(
+    measure: BaseMeasure,
+    likelihood: Likelihood,
+    at_nodes: np.ndarray,
+    scores: Callable[[np.ndarray], np.ndarray],
+) -> None:
+    """A score that drops to -inf from a moderate level is an edge, and not an overflow."""
+    impossible = ~(at_nodes > -np.inf)
+    edge = impossible.any() and not (at_nodes[~impossible] < -1e100).any()
+    if not edge and not measure.shape and not measure.discrete:
+        # The base may have too little mass beyond a usual edge for any node to fall there.
+        lower, upper = measure.support
+        for inside, outside in ((1e-9, -1e-9), (1 - 1e-9, 1 + 1e-9)):
+            within, beyond = scores(np.array([inside, outside]))
+            edge |= lower < outside < upper and (np.isfinite(within) & ~(beyond > -np.inf)).any()
+    if edge:
+        names = ", ".join(repr(outcome.name) for outcome in likelihood.sample.outcomes)
+        raise IncomparableError(
+            f"The base measure has mass where {names} has zero density, so the expected log score "
+            "is -inf whatever the parameters. Use a base whose support lies within the model's."
+        )
+
+
+def _tail_index(losses: np.ndarray) -> float:
+    """Hill's estimate of the Pareto shape of the largest losses; from 1 on they have no mean."""
+    largest = np.sort(losses - np.median(losses))[-int(np.sqrt(len(losses))) :]
+    return float(np.mean(np.log(largest[1:] / largest[0]))) if largest[0] > 0 else 0.0

@@ -1,0 +1,167 @@
+"""Fits the candidates to the same observations, and gathers their evidence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.decision.align import align
+from pymc_occam.decision.evidence import Atoms, Evidence, draw_log_scores
+from pymc_occam.decision.informed import Base, Imagined, fit_informed, imagine
+from pymc_occam.decision.tails import HEAVY_TAILS
+from pymc_occam.decision.units import UnitChoice, Units, find_units
+from pymc_occam.dp.process import DirichletProcess
+from pymc_occam.errors import FitError, naming
+from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.optimum import Status
+from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.runtime import Runner
+
+
+@dataclass(frozen=True)
+class Field:
+    """Candidates on the same observations and units, under one prior.
+
+    Attributes
+    ----------
+    fitted
+        Maximum-likelihood fits that the user supplied and that still apply.
+    """
+
+    likelihoods: dict[str, Likelihood]
+    units: Units
+    concentration: float
+    base: Base | None
+    fitted: dict[str, Fit]
+
+    def has_finite_score(self, name: str) -> bool:
+        return self.base is None or self.base.imagined[name].start is not None
+
+
+def prepare(
+    candidates: Mapping[str, Likelihood | Fit],
+    prior: DirichletProcess | None = None,
+    unit: UnitChoice = None,
+) -> Field:
+    concentration = check_prior(prior)
+    given = {name: x.likelihood if isinstance(x, Fit) else x for name, x in candidates.items()}
+    units = find_units(align({name: x.sample for name, x in given.items()}), unit)
+    likelihoods = {
+        name: given[name] if sample is given[name].sample else given[name].with_sample(sample)
+        for name, sample in units.alignment.samples.items()
+    }
+    base = None
+    if concentration > 0:
+        assert prior is not None
+        assert prior.base is not None
+        base = imagine(prior.base, likelihoods, units)
+    fitted = {
+        name: x
+        for name, x in candidates.items()
+        if isinstance(x, Fit) and x.optimum.likelihood is likelihoods[name]
+    }
+    return Field(likelihoods, units, concentration, base, fitted)
+
+
+def check_prior(prior: DirichletProcess | None) -> float:
+    """The concentration, which is 0 if no prior is given."""
+    if prior is None:
+        return 0.0
+    if not isinstance(prior, DirichletProcess):
+        raise TypeError(f"prior must be a DirichletProcess or None, not {type(prior).__name__}.")
+    if prior.is_posterior:
+        raise ValueError(
+            "prior has already been conditioned on data, which would then count twice. Pass the "
+            "process from before `.posterior(data)`."
+        )
+    return prior.concentration
+
+
+def fit_all(
+    field: Field, runner: Runner, starts: Mapping[str, np.ndarray] | None = None
+) -> dict[str, Fit | FitError]:
+    """Each candidate's fit, or why there is none. One with a score of -inf gets its plain fit."""
+    results: dict[str, Fit | FitError] = {}
+    jobs = {}
+    for name, likelihood in field.likelihoods.items():
+        informed = field.base is not None and field.has_finite_score(name)
+        if name in field.fitted and not informed:
+            results[name] = field.fitted[name]
+        else:
+            imagined = field.base.imagined[name] if field.base and informed else None
+            jobs[name] = (name, likelihood, imagined, (starts or {}).get(name))
+    done = runner.map(_fit_one, field.concentration, jobs.values(), description="Fitting")
+    results |= dict(zip(jobs, done, strict=True))
+    return {name: results[name] for name in field.likelihoods}
+
+
+def weigh(
+    field: Field,
+    results: Mapping[str, Fit | FitError],
+    draws: int,
+    seed: np.random.SeedSequence,
+    runner: Runner,
+) -> Evidence:
+    units, base, names = field.units, field.base, tuple(results)
+    log_score, k, error = (
+        np.full(len(names), np.nan),
+        np.full(len(names), np.nan),
+        np.zeros(len(names)),
+    )
+    observed = Atoms(np.full((len(units.counts), len(names)), np.nan), units.counts)
+    imagined = np.full((len(base.masses) if base else 0, len(names)), np.nan)
+    notes, statuses = [*units.alignment.notes, *units.notes], []
+    for i, (name, fit) in enumerate(results.items()):
+        if isinstance(fit, FitError):
+            statuses.append(str(Status.FAILED))
+            notes.append(f"{name}: the fit failed, so no model is called best. {fit}")
+            continue
+        statuses.append(str(fit.status))
+        notes += [f"{name}: {note}" for note in fit.notes]
+        log_score[i], k[i], observed.scores[:, i] = (
+            fit.log_score,
+            fit.k,
+            units.scores(name, fit.terms),
+        )
+        if not field.has_finite_score(name):
+            log_score[i] = -np.inf
+            notes.append(f"{name}: {HEAVY_TAILS}")
+        elif base is not None:
+            imagined[:, i] = base.imagined[name].scores(fit, len(base.masses))
+            share = field.concentration / (field.concentration + units.n)
+            error[i] = units.n * share * base.error(imagined[:, i])
+    prior = None
+    if base is not None:
+        prior = Atoms(imagined[base.masses > 0], field.concentration * base.masses[base.masses > 0])
+    if units.exist:
+        drawn = draw_log_scores(log_score, observed, prior, draws, seed, runner)
+    else:
+        drawn = np.full((draws, len(names)), np.nan)
+    return Evidence(
+        names=names,
+        log_score=log_score,
+        log_score_error=error,
+        k=k,
+        status=tuple(statuses),
+        n=units.n,
+        unit=units.name,
+        units=observed,
+        labels=units.labels,
+        prior=prior,
+        draws=drawn,
+        seed=np.asarray(seed.entropy, dtype=object).tolist(),
+        notes=tuple(notes),
+    )
+
+
+def _fit_one(
+    concentration: float, job: tuple[str, Likelihood, Imagined | None, np.ndarray | None]
+) -> Fit | FitError:
+    name, likelihood, imagined, start = job
+    with naming(name):
+        try:
+            if imagined is None:
+                return Fit.of(likelihood, start)
+            return fit_informed(likelihood, imagined, concentration, start)
+        except FitError as error:
+            return error

@@ -1,0 +1,1 @@
+"""Likelihoods as NumPy functions, and how they are maximised."""

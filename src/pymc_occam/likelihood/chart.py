@@ -1,0 +1,69 @@
+"""Folds the real line onto each side of a box.
+
+Under a logit or a logarithm a bound lies at infinity, where slopes vanish: a maximum there is
+never reached and a false one is never left. Under sin² and sinh² a maximum on a bound is an
+ordinary smooth maximum, and a false one is a saddle that the curvature shows.
+"""
+
+import numpy as np
+
+_TINY = 1e-150
+
+
+class Chart:
+    """The map from free coordinates `u` to the box, one coordinate at a time."""
+
+    def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
+        has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
+        self.lower, self.upper = lower, upper
+        self.folded = has_lower | has_upper
+        self.interval = np.flatnonzero(has_lower & has_upper)
+        self.ray = np.flatnonzero(has_lower ^ has_upper)
+        from_upper = has_upper & (~has_lower | (np.abs(upper) < np.abs(lower)))
+        self._base = np.where(from_upper, upper, lower)
+        self._span = np.where(from_upper, -1.0, 1.0)
+        self._span[self.interval] *= (upper - lower)[self.interval]
+        # Measuring from the point nearest zero keeps full precision inside very wide bounds.
+        self._anchor = np.clip(0.0, lower, upper)
+        self._phase = self._angle(self._anchor[None])[0]
+        self._inside = (
+            np.where(lower == 0, _TINY, np.nextafter(lower, upper)),
+            np.where(upper == 0, -_TINY, np.nextafter(upper, lower)),
+        )
+
+    def to_box(self, u: np.ndarray) -> np.ndarray:
+        if not self.folded.any():
+            return u
+        theta = u.copy()
+        for index, wave in ((self.interval, np.sin), (self.ray, np.sinh)):
+            part = u[:, index]
+            rise = wave(part) * wave(part + 2 * self._phase[index])
+            theta[:, index] = self._anchor[index] + self._span[index] * rise
+        return np.clip(theta, *self._inside)
+
+    def slope(self, u: np.ndarray) -> np.ndarray:
+        """The first derivative of `to_box`."""
+        return self._derivative(u, np.sin, np.sinh, straight=1.0)
+
+    def bend(self, u: np.ndarray) -> np.ndarray:
+        """The second derivative of `to_box`."""
+        return 2 * self._derivative(u, np.cos, np.cosh, straight=0.0)
+
+    def from_box(self, theta: np.ndarray) -> np.ndarray:
+        return np.where(self.folded, self._angle(theta) - self._phase, theta)
+
+    def _derivative(
+        self, u: np.ndarray, on_interval: np.ufunc, on_ray: np.ufunc, straight: float
+    ) -> np.ndarray:
+        result = np.full_like(u, straight)
+        for index, wave in ((self.interval, on_interval), (self.ray, on_ray)):
+            if index.size:
+                result[:, index] = self._span[index] * wave(2 * (u[:, index] + self._phase[index]))
+        return result
+
+    def _angle(self, theta: np.ndarray) -> np.ndarray:
+        angle = np.zeros_like(theta)
+        for index, inverse, most in ((self.interval, np.arcsin, 1), (self.ray, np.arcsinh, None)):
+            share = (theta[:, index] - self._base[index]) / self._span[index]
+            angle[:, index] = inverse(np.sqrt(np.clip(share, 0, most)))
+        return angle

@@ -1,0 +1,117 @@
+"""Curvature, held as a basis whose columns are one standard error long and conjugate.
+
+Differences are taken along the last basis, not along the axes. Each measurement is thus made
+where the problem is already well scaled, and two or three resolve any conditioning.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.likelihood.objective import Objective
+
+_EPS = np.finfo(float).eps
+# Differences cannot tell smaller relative eigenvalues from zero.
+_RESOLUTION = 1e-7
+_MOST_GROWTH = 1e4
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """For each member: ``basis @ basis.T`` is the inverse of the Hessian's absolute value.
+
+    Attributes
+    ----------
+    saddle
+        The first column is a direction in which the objective curves upward.
+    settled
+        The old basis was close enough for the measurement to be trusted.
+    """
+
+    basis: np.ndarray
+    saddle: np.ndarray
+    settled: np.ndarray
+
+
+def measure(
+    objective: Objective,
+    u: np.ndarray,
+    members: np.ndarray,
+    gradient: np.ndarray,
+    basis: np.ndarray,
+    ridge: float,
+) -> Curvature:
+    """Measure the curvature at `u`, starting from a rough `basis`."""
+    hessian = objective.hessian(u, members, gradient)
+    if hessian is None or not np.isfinite(hessian).all():
+        basis, local = _by_differences(objective, u, members, gradient, basis.copy())
+        exact = False
+    else:
+        local, exact = -basis.mT @ hessian @ basis, True
+    local = (local + local.mT) / 2
+
+    diagonal = np.sqrt(np.abs(np.diagonal(local, axis1=1, axis2=2)))
+    inert = ~local.any(axis=1)
+    scale = np.where(inert, 1.0, np.maximum(diagonal, 1 / _MOST_GROWTH))
+    eigenvalues, vectors = np.linalg.eigh(
+        local / scale[:, :, None] / scale[:, None, :] + inert[:, :, None] * np.eye(u.shape[1])
+    )
+    magnitude = np.maximum(np.abs(eigenvalues), _RESOLUTION)
+    turned = (basis / scale[:, None, :]) @ (vectors / np.sqrt(magnitude)[:, None, :])
+    settled = (magnitude.min(axis=1) > 1e-4) & (scale.min(axis=1) > 1 / _MOST_GROWTH)
+    if not exact:
+        settled &= scale.max(axis=1) < 1e3
+    return Curvature(_damped(turned, ridge), eigenvalues[:, 0] < -1e-5, settled)
+
+
+def amplification(basis: np.ndarray) -> np.ndarray:
+    """The basis in units of each coordinate's conditional standard error."""
+    return basis / conditional_errors(basis)[..., None]
+
+
+def conditional_errors(basis: np.ndarray) -> np.ndarray:
+    """Each coordinate's standard error when all the others are held."""
+    marginal = np.linalg.norm(basis, axis=-1)
+    # The shift keeps a basis that has lost its rank to rounding from failing the whole batch.
+    inverse = np.linalg.inv(basis / marginal[..., None] + _EPS * np.eye(basis.shape[-1]))
+    return marginal / np.linalg.norm(inverse, axis=-2)
+
+
+def _by_differences(
+    objective: Objective,
+    u: np.ndarray,
+    members: np.ndarray,
+    gradient: np.ndarray,
+    basis: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Minus the Hessian in the basis, whose columns are shortened where they overshoot."""
+    count, size = u.shape
+    change = np.zeros((count, size, size))
+    least = 1e-6 if objective.likelihood.terms.has_gradient else 1e-3
+    rows, columns = np.nonzero(np.ones((count, size), dtype=bool))
+    for attempt in range(12):
+        direction = basis[rows, :, columns]
+        rounding = _EPS / np.max(np.abs(direction) / (np.abs(u[rows]) + 1e-300), axis=1)
+        step = np.clip(1e4 * rounding, least, 0.5)[:, None] * (-1) ** attempt
+        value, moved = objective(u[rows] + step * direction, members[rows])
+        slope = (gradient[rows] - moved) / step
+        # The step's squared length in standard errors, against the distance still to climb.
+        reach = np.abs(np.vecdot(slope, direction)) * step[:, 0] ** 2
+        allowed = 1 + 1e-6 * np.abs(value)
+        valid = np.isfinite(value) & np.isfinite(slope).all(axis=1) & (reach < allowed)
+        change[rows[valid], :, columns[valid]] = slope[valid]
+        rows, columns = rows[~valid], columns[~valid]
+        if not rows.size:
+            break
+        basis[rows, :, columns] *= 1e-2
+    return basis, np.nan_to_num(basis.mT @ change, posinf=0.0, neginf=0.0)
+
+
+def _damped(basis: np.ndarray, ridge: float) -> np.ndarray:
+    """Add `ridge` times the Hessian's diagonal, so that no step runs away along a flat valley."""
+    stretched = amplification(basis) * np.sqrt(ridge)
+    needed = np.abs(stretched).max(axis=(1, 2)) > 0.03
+    if needed.any():
+        _, singular, vectors = np.linalg.svd(np.nan_to_num(stretched[needed]))
+        basis[needed] = basis[needed] @ (vectors.mT / np.hypot(1, singular)[:, None, :]) @ vectors
+    return basis

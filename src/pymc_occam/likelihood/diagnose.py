@@ -1,0 +1,100 @@
+"""What kind of maximum a point is, judged by probing the likelihood around it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.likelihood.objective import Objective
+
+_LEVEL = 1e-8
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Masks over all coordinates.
+
+    Attributes
+    ----------
+    snapped
+        The point with each coordinate of `on_bound` exactly on its bound.
+    on_bound
+        A bound is as good as the estimate.
+    runaway
+        The likelihood never falls as the coordinate goes to infinity.
+    kinked
+        The likelihood has a corner or a flat top here.
+    noise
+        The rounding error of the log-likelihood.
+    """
+
+    snapped: np.ndarray
+    on_bound: np.ndarray
+    runaway: np.ndarray
+    kinked: np.ndarray
+    noise: float
+
+
+def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis:
+    """Probe the maximum `objective.pinned`, whose curvature is `basis`."""
+    theta, free, space = objective.pinned[0], objective.free, objective.likelihood.space
+    u = objective.to_free(theta[None])[0]
+
+    def height(points: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return objective.value(points, np.zeros(len(points), dtype=int))
+
+    top = height(u[None])[0]
+    ripple = 1 + 1e-15 * np.sin(np.outer(np.arange(1, 5), np.arange(1, len(u) + 1)))
+    wobble = np.abs(height(u * ripple) - top)
+    noise = float(np.max(wobble[np.isfinite(wobble)], initial=0.0))
+    snapped, on_bound = _bounds(objective, top - _LEVEL - noise)
+
+    odd = np.zeros(space.size, dtype=bool)
+    if not walled:
+        # A corner passes for a parabola only at one scale, so the limit there is much tighter.
+        steepest = 2e5 if objective.likelihood.smooth else 3.0
+        odd[free] = _not_quadratic(height, u, top, basis, noise, steepest)
+    odd &= ~on_bound
+    if objective.likelihood.smooth and not walled:
+        return Diagnosis(snapped, on_bound, odd, np.zeros_like(odd), noise)
+
+    # The curvature means nothing at a kink or a wall, so look along the way that was come.
+    travelled = u - objective.to_free(space.start[None])[0]
+    far = 3 * travelled + 10 * np.sign(travelled)
+    reached = height(u + np.vstack([np.diag(far), 3 * travelled])) > top - 1e-6
+    runaway = np.zeros_like(odd)
+    runaway[free] = (reached[:-1] | (reached[-1] & (np.abs(travelled) > 1))) & (travelled != 0)
+    runaway &= ~on_bound & ~(np.isfinite(space.lower) & np.isfinite(space.upper))
+    return Diagnosis(snapped, on_bound, runaway, odd & ~runaway, noise)
+
+
+def _bounds(objective: Objective, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    likelihood, theta = objective.likelihood, objective.pinned[0]
+    lower, upper = likelihood.space.lower, likelihood.space.upper
+    nearest = np.where(theta - lower <= upper - theta, lower, upper)
+    bounded = np.flatnonzero(np.isfinite(nearest) & likelihood.space.continuous)
+    points = np.tile(theta, (len(bounded), 1))
+    points[np.arange(len(bounded)), bounded] += (1 - 1e-6) * (nearest - theta)[bounded]
+    on_bound = np.isin(np.arange(len(theta)), bounded[likelihood.log_likelihood(points) >= floor])
+    # A redundant coordinate is level everywhere: it is on a bound only if it was driven there.
+    driven = np.abs(theta - nearest) < 1e-6 * np.abs(likelihood.space.start - nearest)
+    on_bound &= objective.free | driven
+    snapped = np.where(on_bound & driven, nearest, theta)
+    return (snapped if likelihood.log_likelihood(snapped[None])[0] >= floor else theta), on_bound
+
+
+def _not_quadratic(
+    height: Callable[[np.ndarray], np.ndarray],
+    u: np.ndarray,
+    top: float,
+    basis: np.ndarray,
+    noise: float,
+    steepest: float,
+) -> np.ndarray:
+    """Whether each coordinate's profile is far from the parabola that the curvature implies."""
+    reach = np.clip(np.sqrt(1e3 * (noise + 1e-16 * abs(top))), 1e-3, 1.0)
+    profiles = basis @ basis.T / np.linalg.norm(basis, axis=1)[:, None]
+    falls = top - np.stack([height(u + side * reach * profiles) for side in (1, -1)])
+    expected = reach**2 / 2
+    return ~((falls.min(axis=0) > 0.1 * expected) & (falls.max(axis=0) < steepest * expected))

@@ -1,0 +1,205 @@
+"""The one maximiser: a local ascent from each start, through walls and kinks.
+
+It serves a fit's starts, the posterior bootstrap, NML and model recovery.
+"""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from pymc_occam.likelihood.ascent import Ascent, Settings
+from pymc_occam.likelihood.objective import Objective, Trespass
+from pymc_occam.likelihood.protocol import Likelihood, select_data
+from pymc_occam.likelihood.sample import Data
+
+_BARRIERS = (1e-2, 1e-4, 1e-6, 1e-8, 1e-10)
+
+
+@dataclass(frozen=True)
+class Maxima:
+    """For each member of a batch, where its ascent ended.
+
+    Attributes
+    ----------
+    value
+        The weighted sum of the terms, without the sample's offsets.
+    basis
+        Columns one standard error long, in the chart of the free coordinates.
+    walled
+        The point lies against a wall.
+    """
+
+    theta: np.ndarray
+    value: np.ndarray
+    converged: np.ndarray
+    basis: np.ndarray
+    walled: np.ndarray
+
+    def __getitem__(self, members: np.ndarray | list[int]) -> "Maxima":
+        return Maxima(*(getattr(self, part.name)[members] for part in fields(self)))
+
+    def __add__(self, other: "Maxima") -> "Maxima":
+        pairs = ((getattr(self, part.name), getattr(other, part.name)) for part in fields(self))
+        return Maxima(*(np.concatenate(pair) for pair in pairs))
+
+    def _take(self, ascent: Ascent) -> None:
+        i = ascent.members
+        self.theta[i] = ascent.objective.to_box(ascent.u, i)
+        self.value[i], self.converged[i] = ascent.value, ascent.converged
+        self.basis[i] = ascent.basis
+
+
+def maximise(
+    likelihood: Likelihood,
+    starts: np.ndarray,
+    *,
+    weights: np.ndarray | None = None,
+    data: Data | None = None,
+    basis: np.ndarray | None = None,
+    free: np.ndarray | None = None,
+    settings: Settings | None = None,
+) -> Maxima:
+    """Climb from each row of `starts`, under that row of `weights` and of `data`.
+
+    Parameters
+    ----------
+    weights
+        By term; by default the counts that the data imply.
+    basis
+        From an earlier maximum nearby, which saves measuring the curvature first.
+    free
+        Mask of the coordinates to move; by default all that are continuous.
+    """
+    settings = settings or Settings()
+    free = likelihood.space.continuous if free is None else free
+    weights = likelihood.default_weights(data) if weights is None else weights
+    objective = Objective(likelihood, starts, free, weights, data)
+    count, size = len(starts), int(free.sum())
+    everyone = np.arange(count)
+    found = Maxima(
+        starts.copy(),
+        np.empty(count),
+        np.zeros(count, dtype=bool),
+        np.zeros((count, size, size)),
+        np.zeros(count, dtype=bool),
+    )
+    if not size:
+        found.value[:] = likelihood.log_likelihood(starts, weights, data)
+        found.converged[:] = np.isfinite(found.value)
+        return found
+
+    with np.errstate(all="ignore"):
+        walls = likelihood.walls
+        if walls and (walls.edges or walls.constraints):
+            _climb_between_walls(objective, everyone, found, settings)
+            return found
+        _climb(objective, everyone, found, basis, settings)
+        if walls and (stuck := everyone[~found.converged]).size:
+            _retry_between_walls(objective, stuck, found, settings)
+    return found
+
+
+def _climb(
+    objective: Objective,
+    members: np.ndarray,
+    found: Maxima,
+    basis: np.ndarray | None,
+    settings: Settings,
+) -> None:
+    """Climb from where `found` stands, and record the result there."""
+
+    def ascend(i: np.ndarray, basis: np.ndarray | None, settings: Settings) -> Ascent:
+        return Ascent(objective, objective.to_free(found.theta[i]), i, basis, settings).run()
+
+    if objective.likelihood.smooth or not settings.kinks:
+        found._take(ascend(members, basis, settings))
+        return
+    # A kink may never be met, so Newton's method has the first try.
+    found._take(ascend(members, basis, replace(settings, passes=min(settings.passes, 60))))
+    size = found.basis.shape[1]
+    rough = replace(settings, smooth=False, passes=settings.passes * (2 + size // 2))
+    members = members[np.isfinite(found.value[members])]
+    # No test of the gradient holds at a kink: a maximum is where a fresh ascent gains nothing.
+    for _ in range(8):
+        if not members.size:
+            return
+        before = found[members]
+        u = objective.to_free(before.theta)
+        ascent = ascend(members, _rough_basis(objective, u, members), rough)
+        found._take(ascent)
+        moved = ascent.active | (ascent.value - before.value > 1e3 * settings.tolerance)
+        still = before.converged & ~moved
+        found.basis[members[still]] = before.basis[still]
+        members = members[moved]
+    found.converged[members] = False
+
+
+def _rough_basis(objective: Objective, u: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """A diagonal basis scaled to the step that changes the objective by about a nat."""
+    count, size = u.shape
+    value = objective.value(u, members)
+    steps = 1e-2 * np.where(u == 0, 1.0, np.abs(u))
+    for _ in range(6):
+        points = u[:, None, :] + steps[:, :, None] * np.eye(size)
+        moved = objective.value(points.reshape(-1, size), np.repeat(members, size))
+        change = np.abs(moved.reshape(count, size) - value[:, None])
+        steps *= np.where(change == 0, 1.0, np.clip(change**-0.5, 1e-2, 1e2))
+    return steps[:, :, None] * np.eye(size)
+
+
+def _climb_between_walls(
+    objective: Objective, members: np.ndarray, found: Maxima, settings: Settings
+) -> None:
+    """Follow the maxima of ever weaker barriers."""
+    _step_inside(objective, members, found)
+    basis, values, distances = None, [], []
+    walls, data = objective.likelihood.walls, select_data(objective.data, members)
+    assert walls is not None
+    for barrier in _BARRIERS:
+        if values and barrier < settings.tolerance:
+            break
+        weaker = replace(settings, tolerance=1e-2 * barrier, verify=barrier == _BARRIERS[0])
+        _climb(replace(objective, barrier=barrier), members, found, basis, weaker)
+        basis = found.basis[members]
+        values.append(objective.value(objective.to_free(found.theta[members]), members))
+        distances.append(walls.margins(found.theta[members], data))
+        if len(values) == 2:
+            on_path = found.converged[members]
+    found.value[members] = values[-1]
+    # The last barriers press closer to a wall than rounding allows, so the path decides.
+    found.converged[members] = on_path & (np.abs(values[-1] - values[-2]) < 1e-3)
+    found.walled[members] = (distances[-1] < 1e-2 * distances[1]).any(axis=1)
+
+
+def _retry_between_walls(
+    objective: Objective, members: np.ndarray, found: Maxima, settings: Settings
+) -> None:
+    """An ascent can jam against an invalid parameter: start again with barriers."""
+    again = found[np.arange(len(found.value))]
+    again.theta[members] = objective.pinned[members]
+    _climb_between_walls(objective, members, again, settings)
+    better = members[again.converged[members] & (again.value >= found.value - 1e-6)[members]]
+    for part in fields(found):
+        getattr(found, part.name)[better] = getattr(again, part.name)[better]
+
+
+def _step_inside(objective: Objective, members: np.ndarray, found: Maxima) -> None:
+    """Move the starts that lie beyond a wall, or on one, to its good side."""
+    walls = objective.likelihood.walls
+    assert walls is not None
+    for share in (0.3, 1e-2, 1e-4):
+        u = objective.to_free(found.theta[members])
+        # A tiny shift tells a start on a wall from a margin that is zero everywhere.
+        u = u + 1e-9 * (np.abs(u) + 1e-3) * np.sin(np.arange(1, u.shape[1] + 1))
+        found.theta[members] = objective.to_box(u, members)
+        margins = walls.margins(found.theta[members], select_data(objective.data, members))
+        depth = -np.where(margins == 0, np.inf, np.nan_to_num(margins, nan=np.inf)).min(axis=1)
+        members, u, depth = members[depth > 0], u[depth > 0], depth[depth > 0]
+        if not members.size:
+            return
+        clearance = np.ones(len(found.value))
+        clearance[members] = share * np.maximum(depth, 1e-3)
+        state = {part.name: getattr(objective, part.name) for part in fields(objective)}
+        settings = Settings(tolerance=1e-4, verify=False, ridge=1e-4, passes=100)
+        ascent = Ascent(Trespass(**state, clearance=clearance), u, members, None, settings).run()
+        found.theta[members] = objective.to_box(ascent.u, members)

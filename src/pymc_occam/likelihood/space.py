@@ -1,0 +1,69 @@
+"""The parameter space: a box of coordinates, and the named variables they stand for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A quantity that is reported on its natural scale."""
+
+    name: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    derived: bool = False
+
+
+@dataclass(frozen=True)
+class ParameterSpace:
+    """A box. Simplexes and ordered vectors are mapped onto it, so every bound is a face.
+
+    Attributes
+    ----------
+    labels
+        For each coordinate, the element (or else the variable) that it moves.
+    choices
+        The values of each coordinate that is enumerated and not climbed.
+    landmarks
+        Values at which to restart a coordinate, because the likelihood breaks between them.
+    """
+
+    lower: np.ndarray
+    upper: np.ndarray
+    start: np.ndarray
+    labels: tuple[str, ...]
+    variables: tuple[Variable, ...] = ()
+    coords: Mapping[str, np.ndarray] = field(default_factory=dict)
+    choices: Mapping[int, np.ndarray] = field(default_factory=dict)
+    landmarks: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.start)
+
+    @property
+    def continuous(self) -> np.ndarray:
+        """Mask of the coordinates that can be climbed."""
+        return ~np.isin(np.arange(self.size), list(self.choices))
+
+    def describe(self, mask: np.ndarray, most: int = 5) -> str:
+        """The masked coordinates by name, for a message."""
+        names = list(dict.fromkeys(self.labels[i] for i in np.flatnonzero(mask)))
+        more = f" and {len(names) - most} more" if len(names) > most else ""
+        return ", ".join(repr(name) for name in names[:most]) + more
+
+
+def element_labels(variable: Variable, coords: Mapping[str, np.ndarray]) -> list[str]:
+    """ArviZ's labels for a variable's elements, such as ``beta[age]``, in C order."""
+    if not variable.shape:
+        return [variable.name]
+    axes = [
+        coords.get(dim, np.arange(length))
+        for dim, length in zip(variable.dims, variable.shape, strict=True)
+    ]
+    return [
+        f"{variable.name}[{', '.join(str(axis[i]) for axis, i in zip(axes, index, strict=True))}]"
+        for index in np.ndindex(variable.shape)
+    ]

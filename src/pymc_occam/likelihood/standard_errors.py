@@ -1,0 +1,72 @@
+"""Standard errors on the natural scale, and the scores behind sandwich estimates."""
+
+import numpy as np
+
+from pymc_occam.likelihood.optimum import Optimum
+from pymc_occam.likelihood.protocol import Likelihood
+
+
+def standard_errors(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """By the delta method from the observed information; NaN where it means nothing."""
+    likelihood, diagnosis = optimum.likelihood, optimum.diagnosis
+    estimates = likelihood.natural(optimum.theta[None], names)
+    if not optimum.has_curvature:
+        return {name: np.full(value.shape[1:], np.nan) for name, value in estimates.items()}
+
+    # Directions to infinity are many units long, so their steps must be far shorter.
+    step = 1e-7 if diagnosis.runaway.any() else max(1e-4, min(0.5, 1e2 * diagnosis.noise))
+    ahead, behind = (likelihood.natural(optimum.along_basis(s), names) for s in (step, -step))
+    loose = _loose_elements(optimum, names)
+    errors = {}
+    for name in names:
+        error = np.linalg.norm((ahead[name] - behind[name].astype(float)) / (2 * step), axis=0)
+        errors[name] = np.where(loose[name], np.nan, error)
+    for name, moved in _moved(optimum, optimum.theta, np.diag(diagnosis.on_bound), names).items():
+        # An element that other coordinates still move, such as a simplex's, keeps its error.
+        held = errors[name] < 1e-4 * np.abs(moved).max(axis=0, initial=0.0)
+        errors[name] = np.where(held, np.nan, errors[name])
+    return errors
+
+
+def whitened_scores(optimum: Optimum, likelihood: Likelihood) -> np.ndarray:
+    """Each term's slope along each column of the basis, (k, terms)."""
+    step = 1e-3
+    ahead, behind = optimum.along_basis(step), optimum.along_basis(-step)
+    used = likelihood.sample.counts > 0
+    scores = np.zeros((len(ahead), len(used)))
+    for part in likelihood.chunks(len(ahead)):
+        rise = likelihood.terms(ahead[part])[:, used] - likelihood.terms(behind[part])[:, used]
+        scores[part, used] = rise / (2 * step)
+    return scores
+
+
+def _loose_elements(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """The elements that move along a redundant, runaway or enumerated direction."""
+    space, identification = optimum.likelihood.space, optimum.identification
+    redundant = _moved(optimum, identification.at, identification.null, names)
+    unsteady = _moved(optimum, optimum.theta, np.diag(optimum.diagnosis.runaway), names)
+    stepped = _moved(optimum, optimum.theta, np.diag(~space.continuous), names, step=1.0)
+    typical = _moved(optimum, identification.at, np.abs(identification.null), names)
+    return {
+        name: (np.abs(redundant[name]) > 1e-4 * np.abs(typical[name]) + 1e-9).any(axis=0)
+        | unsteady[name].any(axis=0)
+        | stepped[name].any(axis=0)
+        for name in names
+    }
+
+
+def _moved(
+    optimum: Optimum,
+    theta: np.ndarray,
+    directions: np.ndarray,
+    names: tuple[str, ...],
+    step: float = 1e-6,
+) -> dict[str, np.ndarray]:
+    """Each element's slope along each non-zero direction, taken towards the box's inside."""
+    space = optimum.likelihood.space
+    directions = directions[directions.any(axis=1)].astype(float)
+    directions /= np.max(np.abs(directions) / (1 + np.abs(theta)), axis=1, initial=0.0)[:, None]
+    outside = (theta + step * directions > space.upper) | (theta + step * directions < space.lower)
+    directions[outside.any(axis=1)] *= -1
+    values = optimum.likelihood.natural(np.vstack([theta, theta + step * directions]), names)
+    return {name: (value[1:] - value[0].astype(float)) / step for name, value in values.items()}

@@ -1,0 +1,1 @@
+"""Reads PyMC models. Nothing outside this package knows PyTensor."""

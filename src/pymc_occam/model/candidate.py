@@ -1,0 +1,60 @@
+"""A model together with what cannot be read from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+POTENTIAL_ROLES = ("likelihood", "prior", "constraint")
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A model with what cannot be read from it. It is accepted wherever a model is.
+
+    Parameters
+    ----------
+    model : pymc.Model or bambi.Model
+    log_jacobian : array_like, optional
+        If the model observes z = g(y), log |dz/dy| for each observation, as in ``az.loo``. The
+        model is then scored on y. For a model of log y this is ``-np.log(y)``.
+    potentials : mapping of str to str, optional
+        What each Potential is. ``"likelihood"``: each element is an observation's log-likelihood.
+        ``"prior"``: it is dropped, except that it still forbids what it gives -inf.
+        ``"constraint"``: it is 0 where the parameters are allowed and -inf elsewhere.
+    latent : sequence of str, optional
+        The variables to integrate out, in place of those that are found. ``[]`` asks for fixed
+        effects.
+    var_names : str or sequence of str, optional
+        The observed variables to score. The others are treated as covariates.
+    k : int, optional
+        The number of parameters, in place of the count.
+
+    Examples
+    --------
+    >>> Candidate(model_of_log_y, log_jacobian=-np.log(y))  # doctest: +SKIP
+    """
+
+    model: Any
+    _: KW_ONLY
+    log_jacobian: ArrayLike | None = None
+    potentials: Mapping[str, str] | None = None
+    latent: Sequence[str] | None = None
+    var_names: Sequence[str] | None = None
+    k: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("latent", "var_names"):
+            if (names := getattr(self, field)) is not None:
+                object.__setattr__(
+                    self, field, (names,) if isinstance(names, str) else tuple(names)
+                )
+        for name, role in (self.potentials or {}).items():
+            if role not in POTENTIAL_ROLES:
+                raise ValueError(
+                    f"Potential {name!r} has role {role!r}; use one of {POTENTIAL_ROLES}."
+                )
+        if self.k is not None and not (isinstance(self.k, Integral) and self.k >= 0):
+            raise ValueError(f"k must be a whole number, at least 0, not {self.k!r}.")

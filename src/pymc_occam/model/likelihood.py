@@ -1,0 +1,183 @@
+"""The likelihood of a PyMC model, evaluated from its graph."""
+
+import contextlib
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.special import LogAddExp, LogSumExp
+
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.protocol import Likelihood, Walls
+from pymc_occam.likelihood.sample import Data, Kind, Sample
+from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.model import names
+from pymc_occam.model.functions import GraphFunction
+from pymc_occam.model.graphs import arguments_of, flatten, has_loop, is_plain, op_of, substitute
+from pymc_occam.model.mixtures import component_scores, has_collapsed
+from pymc_occam.model.numeric import Program
+from pymc_occam.model.outcomes import Scored
+from pymc_occam.model.parameters import Layout, Parameter, move_inside
+from pymc_occam.model.regression import is_unimodal
+from pymc_occam.model.series import SeriesOp
+from pymc_occam.model.simulate import Sampler
+from pymc_occam.model.walls import kinks, support_margins, validity_margins
+
+
+class GraphLikelihood(Likelihood):
+    """Each graph beyond the terms themselves is prepared only if it is asked for.
+
+    Parameters
+    ----------
+    scored, reported, constraints
+        Expressions in the variables' placeholders, which `layout` binds to the coordinates.
+    """
+
+    terms: GraphFunction
+
+    def __init__(
+        self,
+        space: ParameterSpace,
+        sample: Sample,
+        layout: Layout,
+        scored: list[Scored],
+        reported: dict[str, Variable],
+        constraints: dict[str, Variable],
+        backend: str | None = None,
+    ) -> None:
+        self.space, self.sample, self.layout, self.scored = space, sample, layout, scored
+        self.reported, self.constraints, self.backend = reported, constraints, backend
+        self._data = {part.value: part.outcome.observed for part in scored}
+        self._point = (layout.theta, space.start)
+        self._prepared: dict[Any, Any] = {}
+        self._parts = layout.bind([part.terms for part in scored])
+        self.terms = self.function(flatten([part.terms for part in scored]), backend)
+        self.width = self.terms.width
+        self.smooth = next(kinks(self.terms.expression, [layout.theta]), None) is None
+        self.unimodal = not constraints and is_unimodal(scored, layout)
+        summed = any(isinstance(op_of(v), LogSumExp | LogAddExp) for v in ancestors(self._parts))
+        self.mixes = summed and bool(np.isin(sample.kinds, [Kind.DENSITY, Kind.UNKNOWN]).any())
+
+    def function(self, expression: Variable, backend: str | None = None) -> GraphFunction:
+        """A vector expression in the variables, as a function of the coordinates and the data."""
+        return GraphFunction(self.layout.bind([expression])[0], self._point, self._data, backend)
+
+    def natural(self, theta: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+        def prepare() -> Program:
+            outputs = self.layout.bind([self.reported[name] for name in names])
+            return Program(dict([self._point]), outputs, self._data)
+
+        values = zip(names, self._once(names, prepare)(theta), strict=True)
+        return {name: np.broadcast_to(x, (len(theta), *x.shape[1:])) for name, x in values}
+
+    @cached_property
+    def walls(self) -> Walls | None:
+        theta = self.layout.theta
+        edges = {
+            part.outcome.name: support_margins(terms, theta)
+            for part, terms in zip(self.scored, self._parts, strict=True)
+        }
+        declared = {
+            name: support_margins(self.layout.bind([potential])[0], theta)
+            for name, potential in self.constraints.items()
+        }
+        for parameter in self.layout.parameters:
+            declared[parameter.variable.name] = self.layout.bind(parameter.box.margins)
+        margins = [m for found in (*edges.values(), *declared.values()) for m in found]
+        margins += [m for terms in self._parts for m in validity_margins(terms, theta)]
+        if not margins:
+            return None
+        return Walls(
+            GraphFunction(flatten(margins).astype("float64"), self._point, self._data),
+            tuple(name for name, found in edges.items() if found),
+            tuple(name for name, found in declared.items() if found),
+        )
+
+    def simulate(self, theta: np.ndarray, rng: np.random.Generator) -> Data:
+        data = [np.repeat(part, len(theta), axis=0) for part in self.sample.data]
+        for index, part in enumerate(self.scored):
+            if part.dist is None or isinstance(part.dist.owner.op, SeriesOp):
+                raise UnsupportedModelError(
+                    f"Data cannot be simulated for {part.outcome.name!r}: it is a Potential, or a "
+                    "series whose first values are given."
+                )
+            try:
+                sampler = self._once(part.value, partial(self._data_sampler, part.dist))
+                data[index] = sampler(len(theta), rng, theta, *data)
+            except NotImplementedError as error:
+                raise UnsupportedModelError(
+                    f"Data cannot be simulated for {part.outcome.name!r}. Give its CustomDist a "
+                    "`random` or `dist` function."
+                ) from error
+        return tuple(data)
+
+    def prior_draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        theta = np.tile(self.space.start, (count, 1))
+        theta += rng.standard_normal(theta.shape) * (1 + np.abs(theta)) * self.space.continuous
+        for parameter in self.layout.parameters:
+            sampler = self._once(parameter.variable, partial(self._prior_sampler, parameter))
+            if sampler is not None:
+                theta[:, parameter.span] = sampler(count, rng).reshape(count, -1)
+        return move_inside(theta, self.space.lower, self.space.upper)
+
+    def sensitivities(self, theta: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+        """Slopes of the distributions' parameters and, where a distribution may not tell its own
+        parameters apart or some rows are not scored, slopes of the scores of other data."""
+        probes = np.tile(theta, (self.space.size + 8, 1))
+        arguments = self._once("arguments", lambda: self.function(self._arguments()))
+        matrices = [self.slopes(arguments, probes, rng)]
+        plain = all(is_plain(part.dist) and part.outcome.scored_terms.all() for part in self.scored)
+        if not plain and not (self.walls and self.walls.edges):
+            used = np.concatenate([part.outcome.scored_terms for part in self.scored])
+            scores = [self.slopes(self.terms, probes, rng, used)]
+            with contextlib.suppress(UnsupportedModelError, ValueError):
+                scores.append(
+                    self.slopes(self.terms, probes, rng, used, self.simulate(probes, rng))
+                )
+            matrices.append(np.vstack(scores))
+        return matrices
+
+    def degenerate(self, theta: np.ndarray) -> np.ndarray:
+        collapsed = np.zeros(len(theta), dtype=bool)
+        for part in self.scored:
+            if part.dist is not None and isinstance(part.dist.owner.op, names.MixtureRV):
+
+                def prepare(part: Scored = part) -> Program:
+                    outputs = self.layout.bind(component_scores(part.dist, part.value))
+                    return Program(dict([self._point]), outputs, self._data)
+
+                program = self._once((part.value, "components"), prepare)
+                for chunk in self.chunks(len(theta)):
+                    collapsed[chunk] |= has_collapsed(*program(theta[chunk]), part.outcome)
+        return collapsed
+
+    def _arguments(self) -> Variable:
+        parts = [
+            [part.terms] if part.dist is None else arguments_of(part.dist) for part in self.scored
+        ]
+        return flatten([x.astype("float64") for part in parts for x in part])
+
+    def _data_sampler(self, dist: Variable) -> Sampler:
+        return Sampler(self.layout.bind([dist])[0], dict([self._point]) | self._data)
+
+    def _prior_sampler(self, parameter: Parameter) -> Sampler | None:
+        """None for a prior that is improper, or whose draws would need a compiler."""
+        variable = parameter.variable
+        [drawn] = substitute([parameter.box.coordinates], {variable.value: variable.dist})
+        if has_loop(drawn):
+            return None
+        try:
+            return Sampler(drawn, {}, self.layout.starts | self._data)
+        except (NotImplementedError, ValueError):
+            return None
+
+    def _once(self, key: Any, prepare: Callable[[], Any]) -> Any:
+        if key not in self._prepared:
+            self._prepared[key] = prepare()
+        return self._prepared[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": {}}

@@ -1,0 +1,166 @@
+"""From what the user hands over to a likelihood."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.sample import Kind
+from pymc_occam.model import checks
+from pymc_occam.model.bambi import Centring, is_bambi, unwrap_bambi
+from pymc_occam.model.candidate import Candidate
+from pymc_occam.model.graphs import arguments_of, flatten, sources, substitute
+from pymc_occam.model.latent import refuse_latent
+from pymc_occam.model.likelihood import GraphLikelihood
+from pymc_occam.model.names import BaseModel
+from pymc_occam.model.outcomes import Point, Scored, filled, score_observed, score_potential
+from pymc_occam.model.parameters import (
+    Layout,
+    check_size,
+    describe,
+    describe_space,
+    lay_out,
+    read_boxes,
+)
+from pymc_occam.model.potentials import sort_potentials
+from pymc_occam.model.rows import assemble_sample
+from pymc_occam.model.snapshot import Snapshot, take_snapshot
+
+BACKENDS = ("numba", "c", "jax")
+
+
+def read_likelihood(
+    model: Any, *, initvals: Mapping[Any, Any] | None = None, backend: str | None = None
+) -> Likelihood:
+    """The likelihood of a PyMC model, a Bambi model or a `Candidate`, as it stands now."""
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {BACKENDS}, not {backend!r}.")
+    candidate = model if isinstance(model, Candidate) else Candidate(model)
+    model, centrings = candidate.model, []
+    if is_bambi(model):
+        model, centrings = unwrap_bambi(model)
+    if not isinstance(model, BaseModel):
+        raise TypeError(f"Expected a PyMC model, a Bambi model or a Candidate, not {type(model)}.")
+
+    snapshot = _pick_outcomes(take_snapshot(model, initvals), candidate)
+    at = Point(
+        {variable.value: variable.start for variable in snapshot.free},
+        {observed.value: filled(observed) for observed in snapshot.observed},
+    )
+    extra_rows, constraints = sort_potentials(snapshot.potentials, candidate.potentials or {}, at)
+    scored = [score_observed(observed, at) for observed in snapshot.observed]
+    scored += [score_potential(potential, at) for potential in extra_rows]
+    if not scored:
+        raise UnsupportedModelError(
+            "The model has no observed data, so it has no likelihood. Pass the data to a variable "
+            "with `observed=`."
+        )
+    for part in scored:
+        checks.check_not_random(part)
+        checks.check_covariates(part, at)
+    _refuse_imputed_parents(snapshot, scored)
+
+    needed = [part.terms for part in scored] + list(constraints.values())
+    if candidate.latent is None:
+        arguments = [
+            arguments_of(part.dist) if part.dist is not None else [part.terms] for part in scored
+        ]
+        refuse_latent(snapshot.free, [x for part in arguments for x in part])
+    check_size(snapshot.free, needed)
+    layout = lay_out(read_boxes(snapshot.free, needed, at.starts), at.starts)
+    reported = _reported(snapshot, layout, centrings, at)
+    shapes = dict(zip(reported, at.shapes(list(reported.values())), strict=True))
+    variables = [
+        describe(variable, shapes[variable.name])
+        for variable in (*snapshot.free, *snapshot.deterministics)
+        if variable.name in reported
+    ]
+    terms = flatten([part.terms for part in scored])
+    space = describe_space(layout, terms, variables, snapshot.coords, at)
+    sample = assemble_sample([part.outcome for part in scored], candidate.log_jacobian)
+
+    likelihood = GraphLikelihood(space, sample, layout, scored, reported, constraints, backend)
+    checks.check_precision(likelihood, [*at.starts, *at.data])
+    likelihood.declared_k = candidate.k
+    likelihood.notes = _notes(snapshot, layout, likelihood)
+    return likelihood
+
+
+def _pick_outcomes(snapshot: Snapshot, candidate: Candidate) -> Snapshot:
+    """Keep the variables that `var_names` picks; the data of the others become constants."""
+    if candidate.var_names is None:
+        return snapshot
+    known = [observed.name for observed in snapshot.observed]
+    if not candidate.var_names or set(candidate.var_names) - set(known):
+        raise ValueError(
+            f"var_names is {list(candidate.var_names)}, but the model observes {known}."
+        )
+    given = {
+        observed.value: pt.constant(observed.data).astype(observed.value.dtype)
+        for observed in snapshot.observed
+        if observed.name not in candidate.var_names
+    }
+
+    def fixed(items: list[Any], field: str) -> list[Any]:
+        graphs = substitute([getattr(item, field) for item in items], given)
+        return [replace(item, **{field: x}) for item, x in zip(items, graphs, strict=True)]
+
+    return replace(
+        snapshot,
+        free=fixed(snapshot.free, "dist"),
+        observed=fixed([o for o in snapshot.observed if o.value not in given], "dist"),
+        potentials=fixed(snapshot.potentials, "expression"),
+        deterministics=fixed(snapshot.deterministics, "expression"),
+    )
+
+
+def _refuse_imputed_parents(snapshot: Snapshot, scored: list[Scored]) -> None:
+    """A gap is filled only so that it can be left out: nothing else may see the filler."""
+    for observed in snapshot.observed:
+        others = [part.terms for part in scored if part.value is not observed.value]
+        if np.isnan(observed.data).any() and observed.value in sources(others):
+            raise UnsupportedModelError(
+                f"{observed.name!r} has missing values on which another variable depends. Drop "
+                "those rows, or impute them beforehand."
+            )
+
+
+def _reported(
+    snapshot: Snapshot, layout: Layout, centrings: list[Centring], at: Point
+) -> dict[str, Variable]:
+    """What a fit shows: each free variable, and each Deterministic that the data determine."""
+    unused = at.starts.keys() - layout.values.keys()
+    reported = {
+        v.name: pt.constant(np.full(v.start.shape, np.nan)) if v.value in unused else v.value
+        for v in snapshot.free
+        if not v.imputes
+    }
+    for node in snapshot.deterministics:
+        if sources([node.expression]).isdisjoint(unused) and not checks.is_random(node.expression):
+            reported[node.name] = node.expression
+    for centring in centrings:
+        reported[centring.intercept] = centring.undo(reported.__getitem__)
+    return reported
+
+
+def _notes(snapshot: Snapshot, layout: Layout, likelihood: Likelihood) -> tuple[str, ...]:
+    notes = []
+    if unused := [v.name for v in snapshot.free if v.value not in layout.values and not v.imputes]:
+        notes.append(
+            f"The likelihood does not depend on {', '.join(map(repr, unused))}, which has no "
+            "estimate and is not counted in k."
+        )
+    for outcome in likelihood.sample.outcomes:
+        if missing := int(np.sum(outcome.kinds == Kind.MISSING)):
+            notes.append(f"Missing values of {outcome.name!r} are left out: {missing}.")
+        if outcome.family == "Potential":
+            notes.append(
+                f"Each element of the Potential {outcome.name!r} is taken as the log-likelihood "
+                f"of one observation: {outcome.values.size}."
+            )
+    return tuple(notes)

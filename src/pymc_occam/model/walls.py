@@ -1,0 +1,160 @@
+"""Finds the conditions under which a graph turns to -inf, and its kinks."""
+
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
+from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar.math import Erfcx
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import All, Any, Argmax, Max, Min, Sum
+from pytensor.tensor.sort import SortOp
+
+from pymc_occam.model.graphs import dependents, op_of, peel, value_inputs
+from pymc_occam.model.names import CheckParameterValue
+
+_TRANSPARENT = DimShuffle | ViewOp | ScalarFromTensor | ps.Cast
+_CORNERS = ps.Maximum | ps.Minimum | ps.Clip | Max | Min | Argmax | SortOp
+_COMPARISONS = ps.LT | ps.LE | ps.GT | ps.GE
+_JUMPS = _COMPARISONS | ps.Floor | ps.Ceil | ps.Trunc | ps.RoundHalfToEven | ps.Mod
+
+
+def validity_margins(terms: Variable, theta: Variable) -> list[Variable]:
+    """Margins from the distributions' checks on their own parameters."""
+    varying = dependents([terms], [theta])
+    checks = [v.owner for v in ancestors([terms]) if isinstance(op_of(v), CheckParameterValue)]
+    return [m for node in checks for test in node.inputs[1:] for m in _margins(test, True, varying)]
+
+
+def support_margins(terms: Variable, theta: Variable) -> list[Variable]:
+    """Margins from the switches that make the terms themselves, not a component, -inf."""
+    varying = dependents([terms], [theta])
+
+    def search(variable: Variable, reached: Variable | None) -> Iterator[Variable]:
+        if variable not in varying or not variable.owner:
+            return
+        op, inputs = op_of(variable), variable.owner.inputs
+        if isinstance(op, ps.Switch):
+            for holds, kept, lost in ((True, *inputs[1:]), (False, *inputs[:0:-1])):
+                if _is_minus_infinity(lost):
+                    for margin in _margins(inputs[0], holds, varying):
+                        yield margin if reached is None else pt.switch(reached, margin, np.inf)
+                    yield from search(kept, reached)
+                    return
+            for branch, taken in (
+                (inputs[1], pt.neq(inputs[0], 0)),
+                (inputs[2], pt.eq(inputs[0], 0)),
+            ):
+                yield from search(branch, taken if reached is None else taken & reached)
+        elif isinstance(op, ps.Log):
+            yield from _margins(inputs[0], True, varying)
+        elif isinstance(op, ps.Add):
+            for part in inputs:
+                yield from search(part, reached)
+        elif isinstance(op, ps.Sub | CheckParameterValue | ViewOp | ps.Cast | Alloc) or (
+            isinstance(op, Sum | DimShuffle) and reached is None
+        ):
+            yield from search(inputs[0], reached)
+
+    return list(search(terms, None))
+
+
+def is_indicator(potential: Variable, parameters: Collection[Variable]) -> bool:
+    """Whether a Potential is constant where some inequalities all hold, and -inf elsewhere."""
+    varying = dependents([potential], parameters)
+
+    def readable(test: Variable, holds: bool) -> bool:
+        if test not in varying or isinstance(op_of(test), _COMPARISONS):
+            return True
+        parts = list(_conjuncts(test, holds))
+        return bool(parts) and all(readable(*part) for part in parts)
+
+    def check(variable: Variable) -> bool:
+        if variable not in varying:
+            return True
+        op, inputs = op_of(variable), variable.owner.inputs if variable.owner else []
+        if isinstance(op, ps.Switch) and varying.isdisjoint(inputs[1:]):
+            lost = [_is_minus_infinity(branch) for branch in inputs[1:]]
+            return any(lost) and readable(inputs[0], lost[1])
+        if isinstance(op, ps.Log):
+            return readable(inputs[0], True)
+        return isinstance(op, ps.Add | Sum | _TRANSPARENT) and all(map(check, inputs))
+
+    return check(potential)
+
+
+def kinks(terms: Variable, parameters: Collection[Variable]) -> Iterator[Variable]:
+    """The operations that may give the graph a corner or a jump where it is finite."""
+    varying = dependents([terms], parameters)
+    seen, pending = set(), [terms]
+    while pending:
+        variable = pending.pop()
+        if variable in seen or variable not in varying or not variable.owner:
+            continue
+        seen.add(variable)
+        op, inputs = op_of(variable), value_inputs(variable.owner)
+        seamless = getattr(variable.tag, "seamless", False)
+        # PyMC takes the sign of a scale only to carry it through a square.
+        folded = isinstance(op, ps.Abs | ps.Sign) and not _is_scale(inputs[0])
+        if not seamless and (folded or isinstance(op, _CORNERS | _JUMPS)):
+            yield variable
+        if isinstance(op, CheckParameterValue):
+            inputs = inputs[:1]
+        elif isinstance(op, ps.Switch) and (seamless or _is_harmless(*inputs)):
+            inputs = inputs[1:]
+        pending += inputs
+
+
+def _is_harmless(test: Variable, *branches: Variable) -> bool:
+    """Whether a switch is a wall, a special case at one point, or a Normal tail's two forms."""
+    at_a_point = any(isinstance(op_of(part), ps.EQ) for part, _ in _conjuncts(test, True))
+    near = list(islice(ancestors(branches[:1]), 12))
+    two_forms = any(isinstance(op_of(variable), Erfcx) for variable in near)
+    return at_a_point or two_forms or any(map(_is_minus_infinity, branches))
+
+
+def _is_scale(variable: Variable) -> bool:
+    """Whether the variable is a coordinate itself, or an exponential."""
+    inner = peel(variable)
+    is_coordinate = inner.owner and inner.owner.inputs[0].name == "theta" and not inner.ndim
+    return bool(is_coordinate) or isinstance(op_of(inner), ps.Exp)
+
+
+def _is_minus_infinity(variable: Variable) -> bool:
+    inner = peel(variable)
+    if isinstance(op_of(inner), ps.Neg):
+        return isinstance(x := peel(inner.owner.inputs[0]), Constant) and bool(
+            np.all(x.data == np.inf)
+        )
+    return isinstance(inner, Constant) and bool(np.all(inner.data == -np.inf))
+
+
+def _margins(test: Variable, holds: bool, varying: Collection[Variable]) -> Iterator[Variable]:
+    """Differences that must all be positive for `test` to equal `holds`."""
+    if test not in varying or not test.owner:
+        return
+    op, inputs = op_of(test), test.owner.inputs
+    if isinstance(op, _COMPARISONS):
+        left_is_greater = isinstance(op, ps.GT | ps.GE) == holds
+        yield inputs[0] - inputs[1] if left_is_greater else inputs[1] - inputs[0]
+    for part in _conjuncts(test, holds):
+        yield from _margins(*part, varying)
+
+
+def _conjuncts(test: Variable, holds: bool) -> Iterator[tuple[Variable, bool]]:
+    """The tests, with their outcomes, that together make `test` equal `holds`."""
+    op, inputs = op_of(test), test.owner.inputs if test.owner else []
+    conjunction = ps.AND | All | ps.Mul if holds else ps.OR | Any
+    logical = all(part.dtype == "bool" for part in inputs if hasattr(part, "dtype"))
+    if isinstance(op, ps.Invert):
+        yield inputs[0], not holds
+    elif isinstance(op, _TRANSPARENT | MakeVector) or (isinstance(op, conjunction) and logical):
+        yield from ((part, holds) for part in inputs)
+    elif isinstance(op, ps.Switch) and all(isinstance(peel(x), Constant) for x in inputs[1:]):
+        taken, otherwise = (bool(np.all(peel(x).data)) for x in inputs[1:])
+        yield from [(inputs[0], holds == taken)] if taken != otherwise else []

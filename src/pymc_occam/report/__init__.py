@@ -1,0 +1,1 @@
+"""Rankings as text, tables, figures and files."""

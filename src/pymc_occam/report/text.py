@@ -1,0 +1,69 @@
+"""A ranking in plain words. Numbers are rounded here and nowhere else."""
+
+import textwrap
+
+import numpy as np
+import pandas as pd
+
+from pymc_occam.decision.ranking import TIE, Ranking
+
+_FORMATS = {
+    "utility": "{:.2f}",
+    "se": "{:.2f}",
+    "utility_diff": "{:.2f}",
+    "dse": "{:.2f}",
+    "p_best": "{:.3f}",
+    "weight": "{:.3f}",
+    "log_score": "{:.2f}",
+    "penalty": "{:.2f}",
+    "k": "{:.4g}",
+    "penalty_mcse": "{:.3f}",
+}
+
+
+def rounded_table(ranking: Ranking) -> pd.DataFrame:
+    """The table as strings."""
+    table = ranking.table.rename_axis(index=None)
+    return table.apply(lambda column: column.map(_FORMATS.get(str(column.name), "{}").format))
+
+
+def heading(ranking: Ranking) -> str:
+    evidence = ranking.evidence
+    c = evidence.concentration
+    prior = f"concentration {c:g}" if c else "Bayesian bootstrap"
+    return (
+        f"Utility in nats, higher is better (penalty: {ranking.penalties.name}; {prior}; "
+        f"n = {evidence.n:,}; unit: {evidence.unit})"
+    )
+
+
+def verdict(ranking: Ranking) -> str:
+    table, best = ranking.table, ranking.best
+    if best is None:
+        cause = "a fit failed" if table["utility"].isna().any() else "every utility is -inf"
+        return f"No model is best, because {cause}."
+    if len(table) == 1:
+        return f"{best} is the only candidate."
+    second, runner_up = table.index[1], table.iloc[1]
+    gap, p_best = -runner_up["utility_diff"], table["p_best"].iloc[0]
+    if gap <= TIE:
+        return f"{best} and {second} are tied."
+    if np.isinf(gap):
+        return f"{best} is best: no other model has a finite utility."
+    if np.isnan(p_best):
+        return f"{best} is best, {gap:.2f} nats ahead of {second}."
+    chance = "over 99%" if p_best > 0.99 else f"{p_best:.0%}"
+    doubt = "" if p_best >= 0.95 else " The data do not settle it."
+    return (
+        f"{best} is best, {gap:.2f} ± {runner_up['dse']:.2f} nats ahead of {second}. The "
+        f"probability that it has the highest utility is {chance}.{doubt}"
+    )
+
+
+def as_text(ranking: Ranking) -> str:
+    notes = [
+        textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ")
+        for note in ranking.notes
+    ]
+    table = rounded_table(ranking).to_string()
+    return "\n".join([heading(ranking), table, "", textwrap.fill(verdict(ranking), 100), *notes])
