@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -119,7 +120,7 @@ def compute_penalties(penalty: PenaltyChoice, setting: Setting) -> Penalties:
     return Penalties("custom", {name: _as_nats(value, name) for name, value in given.items()})
 
 
-def _as_nats(value: object, name: str) -> Penalty:
+def _as_nats(value: Any, name: str) -> Penalty:
     number = np.asarray(value)[()] if np.ndim(value) == 0 else value
     if not isinstance(number, Real):
         raise TypeError(f"The penalty of {name!r} must be a number of nats, not {value!r}.")

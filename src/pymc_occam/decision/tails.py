@@ -1,6 +1,7 @@
 """Whether a model's expected log score under a base measure is finite at all."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def finite_start(
     for attempt, theta in enumerate(valid if len(valid) else points[:1]):
         at_nodes = scores(theta, nodes.values)
         if not attempt:
-            _refuse_zero_density(measure, likelihood, at_nodes, lambda x, t=theta: scores(t, x))
+            _refuse_zero_density(measure, likelihood, at_nodes, partial(scores, theta))
         if measure.exact and not measure.shape and measure.atoms is None:
             far, masses = tail_points(measure)
             loss = -scores(theta, far.ravel()).min(axis=1).reshape(far.shape) * masses[:, None]

@@ -55,6 +55,8 @@ def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis
         # A corner passes for a parabola only at one scale, so the limit there is much tighter.
         steepest = 2e5 if objective.likelihood.smooth else 3.0
         odd[free] = _not_quadratic(height, u, top, basis, noise, steepest)
+        # A step that long would fold back through the bound and return to the same height.
+        odd[free] |= objective.chart.folded & (np.linalg.norm(basis, axis=1) > 100)
     odd &= ~on_bound
     if objective.likelihood.smooth and not walled:
         return Diagnosis(snapped, on_bound, odd, np.zeros_like(odd), noise)

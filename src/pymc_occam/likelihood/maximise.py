@@ -152,7 +152,8 @@ def _climb_between_walls(
 ) -> None:
     """Follow the maxima of ever weaker barriers."""
     _step_inside(objective, members, found)
-    basis, values, distances = None, [], []
+    values: list[np.ndarray] = []
+    basis, distances = None, []
     walls, data = objective.likelihood.walls, select_data(objective.data, members)
     assert walls is not None
     for barrier in _BARRIERS:

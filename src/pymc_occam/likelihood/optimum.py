@@ -72,6 +72,8 @@ class Optimum:
 
 def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Optimum:
     """Search, count, polish and diagnose. The same likelihood always gives the same result."""
+    if known := likelihood.known_optimum():
+        return known
     space, rng = likelihood.space, np.random.default_rng(0)
     summit = search(likelihood, space.start if start is None else start, rng)
     best = summit.best
@@ -150,7 +152,7 @@ def _describe(
     edges = ", ".join(map(repr, walls.edges)) if walls else ""
     limits = ", ".join(map(repr, walls.constraints)) if walls else ""
     redundant = np.abs(identification.null).sum(axis=0) > 0
-    findings: list[tuple[bool, Status, str]] = [
+    findings: list[tuple[bool | np.bool, Status, str]] = [
         (
             summit.unbounded,
             Status.LOCAL,

@@ -3,13 +3,18 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.chain import Chain
 from pymc_occam.likelihood.sample import Data, Sample
 from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.likelihood.structure import Structure
+
+if TYPE_CHECKING:
+    from pymc_occam.likelihood.optimum import Optimum
 
 # Batches are cut so that no intermediate array outgrows the processor's cache by much.
 _CHUNK_ELEMENTS = 1 << 15
@@ -61,6 +66,8 @@ class Likelihood(ABC):
         The log-probabilities that `sample` lays out.
     width
         The size of the largest array that one evaluation makes.
+    chain
+        Set if the data are Markov chains, whose earlier states are not fixed covariates.
     declared_k
         The number of parameters, if the user has stated it.
     concentration
@@ -78,6 +85,7 @@ class Likelihood(ABC):
     terms: Differentiable
     width: int
     notes: tuple[str, ...] = ()
+    chain: Chain | None = None
     declared_k: int | None = None
     concentration: float = 0.0
     smooth: bool = True
@@ -88,8 +96,19 @@ class Likelihood(ABC):
     def natural(self, theta: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
         """The named variables of `space` on their natural scale, with a leading batch axis."""
 
+    def structure(self) -> Structure:
+        """What is certain about the sample space and the families, for NML and its relatives."""
+        raise UnsupportedModelError(
+            "The likelihood is an integral over latent variables, whose normaliser over all "
+            'possible data is not computed. Use penalty="aic", "bic" or "tic".'
+        )
+
     @property
     def walls(self) -> Walls | None:
+        return None
+
+    def known_optimum(self) -> "Optimum | None":
+        """The supremum, if it is known in closed form."""
         return None
 
     def hessian(

@@ -125,7 +125,7 @@ def _other_starts(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Half about the best maximum so far, half from the priors or between the two."""
-    best = found[[np.argmax(np.maximum(_heights(likelihood, found), -1e300))]]
+    best = found[[int(np.argmax(_heights(likelihood, found)))]]
     near = scatter(likelihood, best, rng.choice([0.3, 1.0, 2.0], count // 2), rng)
     wanted = count - len(near)
     far = likelihood.prior_draws(wanted * (32 if round_ else 2), rng)
@@ -194,7 +194,7 @@ def _choose(likelihood: Likelihood, found: Maxima) -> tuple[Maxima, bool]:
         found = found[np.setdiff1d(np.arange(len(heights)), leaders)] + further
     heights = _heights(likelihood, found)
     if np.isfinite(heights).any():
-        return found[[np.argmax(heights + _SAME_HEIGHT * found.converged)]], unbounded
+        return found[[int(np.argmax(heights + _SAME_HEIGHT * found.converged))]], unbounded
     if unbounded:
         raise FitError(_explain_unbounded(likelihood, found))
     raise FitError(_explain_impossible(likelihood, found))

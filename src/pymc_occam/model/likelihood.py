@@ -14,6 +14,7 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.protocol import Likelihood, Walls
 from pymc_occam.likelihood.sample import Data, Kind, Sample
 from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.likelihood.structure import Structure
 from pymc_occam.model import names
 from pymc_occam.model.functions import GraphFunction
 from pymc_occam.model.graphs import arguments_of, flatten, has_loop, is_plain, op_of, substitute
@@ -24,6 +25,7 @@ from pymc_occam.model.parameters import Layout, Parameter, move_inside
 from pymc_occam.model.regression import is_unimodal
 from pymc_occam.model.series import SeriesOp
 from pymc_occam.model.simulate import Sampler
+from pymc_occam.model.structure import read_structure
 from pymc_occam.model.walls import kinks, support_margins, validity_margins
 
 
@@ -72,6 +74,9 @@ class GraphLikelihood(Likelihood):
 
         values = zip(names, self._once(names, prepare)(theta), strict=True)
         return {name: np.broadcast_to(x, (len(theta), *x.shape[1:])) for name, x in values}
+
+    def structure(self) -> Structure:
+        return self._once("structure", partial(read_structure, self))
 
     @cached_property
     def walls(self) -> Walls | None:
@@ -151,7 +156,7 @@ class GraphLikelihood(Likelihood):
 
                 program = self._once((part.value, "components"), prepare)
                 for chunk in self.chunks(len(theta)):
-                    collapsed[chunk] |= has_collapsed(*program(theta[chunk]), part.outcome)
+                    collapsed[chunk] |= has_collapsed(part.outcome, *program(theta[chunk]))
         return collapsed
 
     def _arguments(self) -> Variable:

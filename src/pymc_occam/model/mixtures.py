@@ -18,7 +18,7 @@ def component_scores(dist: Variable, value: Variable) -> list[Variable]:
     return [pt.log(weights), pm.logp(components[0], pt.expand_dims(value, axis))]
 
 
-def has_collapsed(log_weights: np.ndarray, densities: np.ndarray, outcome: Outcome) -> np.ndarray:
+def has_collapsed(outcome: Outcome, log_weights: np.ndarray, densities: np.ndarray) -> np.ndarray:
     """Whether a component is much narrower than the widest, and has few observations to show it.
 
     Such maxima are accidents of the sample, on the slopes of the likelihood's singularities.

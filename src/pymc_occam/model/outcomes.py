@@ -80,7 +80,7 @@ def score_observed(observed: Observed, at: Point) -> Scored:
     firsts = positions[(..., *(0,) * core_ndim)]
     given = np.zeros(data.shape, dtype=bool)
     if first_given:
-        given[(..., slice(first_given), *(slice(None),) * core_ndim)] = True
+        np.moveaxis(given, -1 - core_ndim, 0)[:first_given] = True
         firsts = firsts[..., first_given:]
     if trials is None:
         keys = 2 * firsts

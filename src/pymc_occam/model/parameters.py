@@ -71,7 +71,8 @@ def read_boxes(
 def lay_out(boxes: dict[Free, Box], starts: dict[Variable, np.ndarray]) -> Layout:
     size = sum(box.lower.size for box in boxes.values())
     theta = pt.tensor("theta", dtype="float64", shape=(size,))
-    parameters, values, position = [], {}, 0
+    values: dict[Variable, Variable] = {}
+    parameters, position = [], 0
     for variable, box in boxes.items():
         span = slice(position, position + box.lower.size)
         shape = box.lower.shape
@@ -97,7 +98,8 @@ def describe_space(
     lower, upper = (_joined([getattr(box, side) for box in boxes]) for side in ("lower", "upper"))
     start = _joined(evaluate([box.coordinates for box in boxes], starts))
     labels: list[str] = []
-    choices, landmarks = {}, {}
+    choices: dict[int, np.ndarray] = {}
+    landmarks = {}
     for parameter in layout.parameters:
         variable, span = parameter.variable, parameter.span
         if parameter.box.elementwise:

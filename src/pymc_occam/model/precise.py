@@ -123,7 +123,7 @@ def _register(subclass: type, logp: Callable[..., Variable]) -> tuple[type, type
     ) -> Variable:
         return logp(values[0], *args)
 
-    return subclass.__base__, subclass
+    return subclass.__bases__[0], subclass
 
 
 _SUBCLASSES = dict(

@@ -29,7 +29,7 @@ from pymc_occam.model.parameters import (
 )
 from pymc_occam.model.potentials import sort_potentials
 from pymc_occam.model.rows import assemble_sample
-from pymc_occam.model.snapshot import Snapshot, take_snapshot
+from pymc_occam.model.snapshot import Free, Node, Snapshot, take_snapshot
 
 BACKENDS = ("numba", "c", "jax")
 
@@ -41,9 +41,8 @@ def read_likelihood(
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {BACKENDS}, not {backend!r}.")
     candidate = model if isinstance(model, Candidate) else Candidate(model)
-    model, centrings = candidate.model, []
-    if is_bambi(model):
-        model, centrings = unwrap_bambi(model)
+    model = candidate.model
+    model, centrings = unwrap_bambi(model) if is_bambi(model) else (model, [])
     if not isinstance(model, BaseModel):
         raise TypeError(f"Expected a PyMC model, a Bambi model or a Candidate, not {type(model)}.")
 
@@ -75,11 +74,8 @@ def read_likelihood(
     layout = lay_out(read_boxes(snapshot.free, needed, at.starts), at.starts)
     reported = _reported(snapshot, layout, centrings, at)
     shapes = dict(zip(reported, at.shapes(list(reported.values())), strict=True))
-    variables = [
-        describe(variable, shapes[variable.name])
-        for variable in (*snapshot.free, *snapshot.deterministics)
-        if variable.name in reported
-    ]
+    named: list[Free | Node] = [*snapshot.free, *snapshot.deterministics]
+    variables = [describe(v, shapes[v.name]) for v in named if v.name in reported]
     terms = flatten([part.terms for part in scored])
     space = describe_space(layout, terms, variables, snapshot.coords, at)
     sample = assemble_sample([part.outcome for part in scored], candidate.log_jacobian)

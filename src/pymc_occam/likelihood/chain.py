@@ -1,0 +1,5 @@
+"""What NML needs to know of a Markov chain."""
+
+
+class Chain:
+    pass

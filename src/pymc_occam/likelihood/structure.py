@@ -1,0 +1,5 @@
+"""What is certain about a model's sample space and families."""
+
+
+class Structure:
+    pass
