@@ -45,7 +45,5 @@ def report(job, ours, peer, theirs, target):
     """Print one row: our seconds, the peer's, and how many times faster we are."""
     ratio = theirs / ours
     verdict = "met" if ratio >= target else "MISSED"
-    print(
-        f"{job}: {ours:.3g} s; {peer}: {theirs:.3g} s; {ratio:.3g}x (target {target:g}x, {verdict})",
-        flush=True,
-    )
+    times = f"{job}: {ours:.3g} s; {peer}: {theirs:.3g} s"
+    print(f"{times}; {ratio:.3g}x (target {target:g}x, {verdict})", flush=True)

@@ -72,6 +72,7 @@ class Ascent:
         self.saddle = np.zeros(count, dtype=bool)
         self.measurements = np.zeros(count, dtype=int)  # at the present point
         self.steps = np.zeros(count, dtype=int)  # since the last measurement
+        self.stalls = np.zeros(count, dtype=int)
         self.gain = np.full(count, np.inf)
         # The line search: a direction in the basis, a trial length and a bracket.
         self.heading = np.zeros((count, size))
@@ -102,6 +103,10 @@ class Ascent:
             self.settings.ridge,
         )
         self.basis[i], self.saddle[i], self.steps[i] = found.basis, found.saddle, 0
+        if found.exact:
+            # The cost is then that of factorising, against that of a gradient.
+            size, width = self.u.shape[1], self.objective.likelihood.width
+            self.steps_between_measurements = min(3 + (size**3 // 500 + 1000) // width, 2 * size)
         self.measurements[i] += 1
         self.stale[i] = False
         self._aim(i, trusted=found.settled | (self.measurements[i] >= 3))
@@ -187,7 +192,8 @@ class Ascent:
         if not self.settings.smooth:
             self._finish(i, converged=True)
             return
-        exhausted = self.measurements[i] >= 3
+        self.stalls[i] += 1
+        exhausted = (self.measurements[i] >= 3) | (self.stalls[i] > 8)
         self.stale[i[~exhausted]] = True
         self._finish(i[exhausted], converged=self.gain[i[exhausted]] < _GOOD_ENOUGH)
 

@@ -26,11 +26,14 @@ class Curvature:
         The first column is a direction in which the objective curves upward.
     settled
         The old basis was close enough for the measurement to be trusted.
+    exact
+        The likelihood supplied its own Hessian, which is much cheaper than differences.
     """
 
     basis: np.ndarray
     saddle: np.ndarray
     settled: np.ndarray
+    exact: bool
 
 
 def measure(
@@ -43,25 +46,35 @@ def measure(
 ) -> Curvature:
     """Measure the curvature at `u`, starting from a rough `basis`."""
     hessian = objective.hessian(u, members, gradient)
-    if hessian is None or not np.isfinite(hessian).all():
-        basis, local = _by_differences(objective, u, members, gradient, basis.copy())
-        exact = False
-    else:
-        local, exact = -basis.mT @ hessian @ basis, True
+    if hessian is not None and np.isfinite(hessian).all():
+        found, worst = _rebased(basis, -basis.mT @ hessian @ basis, ridge, exact=True)
+        # A Hessian formed along the axes has lost what lies beyond the square of this.
+        if worst < 1e5 or ridge > 1e-13:
+            return found
+    basis, local = _by_differences(objective, u, members, gradient, basis.copy())
+    return _rebased(basis, local, ridge, exact=False)[0]
+
+
+def _rebased(
+    basis: np.ndarray, local: np.ndarray, ridge: float, exact: bool
+) -> tuple[Curvature, float]:
+    """The new curvature, from minus the Hessian in the old basis; and its worst amplification."""
     local = (local + local.mT) / 2
 
     diagonal = np.sqrt(np.abs(np.diagonal(local, axis1=1, axis2=2)))
     inert = ~local.any(axis=1)
     scale = np.where(inert, 1.0, np.maximum(diagonal, 1 / _MOST_GROWTH))
     eigenvalues, vectors = np.linalg.eigh(
-        local / scale[:, :, None] / scale[:, None, :] + inert[:, :, None] * np.eye(u.shape[1])
+        local / scale[:, :, None] / scale[:, None, :] + inert[:, :, None] * np.eye(len(scale.T))
     )
     magnitude = np.maximum(np.abs(eigenvalues), _RESOLUTION)
     turned = (basis / scale[:, None, :]) @ (vectors / np.sqrt(magnitude)[:, None, :])
     settled = (magnitude.min(axis=1) > 1e-4) & (scale.min(axis=1) > 1 / _MOST_GROWTH)
     if not exact:
         settled &= scale.max(axis=1) < 1e3
-    return Curvature(_damped(turned, ridge), eigenvalues[:, 0] < -1e-5, settled)
+    stretched = np.nan_to_num(amplification(turned))
+    found = Curvature(_damped(turned, stretched, ridge), eigenvalues[:, 0] < -1e-5, settled, exact)
+    return found, float(np.abs(stretched).max())
 
 
 def amplification(basis: np.ndarray) -> np.ndarray:
@@ -107,11 +120,11 @@ def _by_differences(
     return basis, np.nan_to_num(basis.mT @ change, posinf=0.0, neginf=0.0)
 
 
-def _damped(basis: np.ndarray, ridge: float) -> np.ndarray:
+def _damped(basis: np.ndarray, stretched: np.ndarray, ridge: float) -> np.ndarray:
     """Add `ridge` times the Hessian's diagonal, so that no step runs away along a flat valley."""
-    stretched = amplification(basis) * np.sqrt(ridge)
+    stretched = stretched * np.sqrt(ridge)
     needed = np.abs(stretched).max(axis=(1, 2)) > 0.03
     if needed.any():
-        _, singular, vectors = np.linalg.svd(np.nan_to_num(stretched[needed]))
+        _, singular, vectors = np.linalg.svd(stretched[needed])
         basis[needed] = basis[needed] @ (vectors.mT / np.hypot(1, singular)[:, None, :]) @ vectors
     return basis

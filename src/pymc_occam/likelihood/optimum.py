@@ -14,7 +14,7 @@ from pymc_occam.likelihood.maximise import Maxima, maximise
 from pymc_occam.likelihood.objective import Objective
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.rank import Identification, count_choices, identify
-from pymc_occam.likelihood.search import Summit, search
+from pymc_occam.likelihood.search import Summit, explain_unbounded, search, singular
 
 # Once redundant coordinates are held, no direction needs damping.
 POLISHING = Settings(ridge=1e-24)
@@ -87,6 +87,8 @@ def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Opt
     if space.continuous.any() and not _plainly_regular(best, diagnosis):
         identification = identify(likelihood, best, rng)
         best = _polish(likelihood, best, identification.free)
+        if singular(likelihood, best)[0]:
+            raise FitError(explain_unbounded(likelihood, best))
         diagnosis = examine(best, identification.free)
     if not (best.converged[0] or (diagnosis.runaway.any() and _has_levelled(likelihood, best))):
         raise FitError(

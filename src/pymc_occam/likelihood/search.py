@@ -144,19 +144,20 @@ def _other_starts(
 
 def _heights(likelihood: Likelihood, found: Maxima) -> np.ndarray:
     """The values, with -inf where an ascent ended in a singularity."""
-    return np.where(_singular(likelihood, found) | np.isnan(found.value), -np.inf, found.value)
+    return np.where(singular(likelihood, found) | np.isnan(found.value), -np.inf, found.value)
 
 
-def _singular(likelihood: Likelihood, found: Maxima) -> np.ndarray:
-    singular = found.value == np.inf
+def singular(likelihood: Likelihood, found: Maxima) -> np.ndarray:
+    """Mask of the ascents that ended on the way to an infinite likelihood."""
+    spiked = found.value == np.inf
     walls = likelihood.walls
     if walls and walls.edges:
-        singular |= ~found.converged & _against_wall(likelihood, found.theta)
+        spiked |= ~found.converged & _against_wall(likelihood, found.theta)
     ceiling = _density_ceiling(likelihood)
     if np.isfinite(ceiling).any():
-        for part in likelihood.chunks(len(singular)):
-            singular[part] |= (likelihood.terms(found.theta[part]) > ceiling).any(axis=1)
-    return singular | likelihood.degenerate(found.theta) if likelihood.mixes else singular
+        for part in likelihood.chunks(len(spiked)):
+            spiked[part] |= (likelihood.terms(found.theta[part]) > ceiling).any(axis=1)
+    return spiked | likelihood.degenerate(found.theta) if likelihood.mixes else spiked
 
 
 def _against_wall(likelihood: Likelihood, theta: np.ndarray) -> np.ndarray:
@@ -181,7 +182,7 @@ def _density_ceiling(likelihood: Likelihood) -> np.ndarray:
 
 def _choose(likelihood: Likelihood, found: Maxima) -> tuple[Maxima, bool]:
     """The best regular end, after giving those that were still climbing more time."""
-    unbounded = bool(_singular(likelihood, found)[found.value > -np.inf].any())
+    unbounded = bool(singular(likelihood, found)[found.value > -np.inf].any())
     for _ in range(4):
         heights = _heights(likelihood, found)
         finished = np.where(found.converged, heights, -np.inf).max()
@@ -190,13 +191,13 @@ def _choose(likelihood: Likelihood, found: Maxima) -> tuple[Maxima, bool]:
             break
         leaders = np.argsort(-np.where(unfinished, heights, -np.inf))[: min(3, unfinished.sum())]
         further = maximise(likelihood, found.theta[leaders])
-        unbounded |= bool(_singular(likelihood, further).any())
+        unbounded |= bool(singular(likelihood, further).any())
         found = found[np.setdiff1d(np.arange(len(heights)), leaders)] + further
     heights = _heights(likelihood, found)
     if np.isfinite(heights).any():
         return found[[int(np.argmax(heights + _SAME_HEIGHT * found.converged))]], unbounded
     if unbounded:
-        raise FitError(_explain_unbounded(likelihood, found))
+        raise FitError(explain_unbounded(likelihood, found))
     raise FitError(_explain_impossible(likelihood, found))
 
 
@@ -215,7 +216,7 @@ def _can_collapse(likelihood: Likelihood, best: Maxima) -> bool:
     return bool((likelihood.terms(pulled.theta)[[0, 1], chosen] > terms.max() + 12).any())
 
 
-def _explain_unbounded(likelihood: Likelihood, found: Maxima) -> str:
+def explain_unbounded(likelihood: Likelihood, found: Maxima) -> str:
     space = likelihood.space
     theta = found.theta[np.argmax(np.nan_to_num(found.value, nan=-np.inf))]
     collapsed = theta - space.lower < 1e-6 * (space.start - space.lower)

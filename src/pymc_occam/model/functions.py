@@ -18,6 +18,13 @@ from pymc_occam.model.graphs import has_loop
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.numeric.values import batch_length, unbatched
 
+INCOMPLETE_INTEGRALS = special.GammaInc | special.GammaIncC | special.BetaInc
+
+
+def stabilised(expression: Variable) -> Variable:
+    """The expression with PyTensor's rewrites against overflow and cancellation."""
+    return rewrite_graph(expression, include=("canonicalize", "stabilize"), clone=True)
+
 
 class GraphFunction:
     """A vector expression in `theta` and the data. Each form of it is prepared on first use.
@@ -69,8 +76,7 @@ class GraphFunction:
 
     @cached_property
     def stable(self) -> Variable:
-        """The expression with PyTensor's rewrites against overflow and cancellation."""
-        return rewrite_graph(self.expression, include=("canonicalize", "stabilize"), clone=True)
+        return stabilised(self.expression)
 
     @cached_property
     def gradient(self) -> tuple[Variable, Variable, Variable] | None:
@@ -149,7 +155,7 @@ def _difference_in_shapes(_: FunctionGraph, node: Any) -> list[Variable] | None:
 
     PyTensor's series for those derivatives are scalar loops, far too slow unless compiled.
     """
-    if not isinstance(node.op.scalar_op, special.GammaInc | special.GammaIncC | special.BetaInc):
+    if not isinstance(node.op.scalar_op, INCOMPLETE_INTEGRALS):
         return None
     *shapes, x = node.inputs
     held = [disconnected_grad(shape) for shape in shapes]

@@ -22,11 +22,15 @@ from pymc_occam.model.mixtures import component_scores, has_collapsed
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.outcomes import Scored
 from pymc_occam.model.parameters import Layout, Parameter, move_inside
+from pymc_occam.model.predictors import find_predictors
 from pymc_occam.model.regression import is_unimodal
 from pymc_occam.model.series import SeriesOp
 from pymc_occam.model.simulate import Sampler
 from pymc_occam.model.structure import read_structure
 from pymc_occam.model.walls import kinks, support_margins, validity_margins
+
+# Elements touched by one Hessian's differences, past which a further graph pays for itself.
+_WORTH_A_SECOND_DERIVATIVE = 150_000
 
 
 class GraphLikelihood(Likelihood):
@@ -74,6 +78,18 @@ class GraphLikelihood(Likelihood):
 
         values = zip(names, self._once(names, prepare)(theta), strict=True)
         return {name: np.broadcast_to(x, (len(theta), *x.shape[1:])) for name, x in values}
+
+    def hessian(
+        self, theta: np.ndarray, weights: np.ndarray, data: Data | None
+    ) -> np.ndarray | None:
+        worthwhile = theta.size * len(self.sample.counts) > _WORTH_A_SECOND_DERIVATIVE
+        if not (worthwhile and self.terms.has_gradient and self.terms.backend is None):
+            return None
+        new_data = data is not None
+        found = self._once(
+            ("predictors", new_data), partial(find_predictors, self, self.terms, new_data)
+        )
+        return found and found.hessian(theta, weights, data)
 
     def structure(self) -> Structure:
         return self._once("structure", partial(read_structure, self))
