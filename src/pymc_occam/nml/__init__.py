@@ -1,0 +1,1 @@
+"""Normalised maximum likelihood and its relatives: luckiness, FIA and Jeffreys' prior."""
