@@ -39,7 +39,8 @@ class Alignment:
 
 def align(samples: Mapping[str, Sample]) -> Alignment:
     # Not the first, so that the order of the candidates changes nothing.
-    reference = min(samples, key=lambda name: (samples[name].scored.sum(), str(name)))
+    unread = {name: np.sum(sample.kinds == Kind.UNKNOWN) for name, sample in samples.items()}
+    reference = min(samples, key=lambda name: (unread[name], samples[name].scored.sum(), str(name)))
     pairs = {name: _match(reference, name, samples) for name in samples}
     shared = np.zeros(len(samples[reference].values), dtype=int)
     for name, (own, other) in pairs.items():

@@ -37,7 +37,8 @@ class Chart:
         theta = u.copy()
         for index, wave in ((self.interval, np.sin), (self.ray, np.sinh)):
             part = u[:, index]
-            rise = wave(part) * wave(part + 2 * self._phase[index])
+            with np.errstate(over="ignore"):
+                rise = wave(part) * wave(part + 2 * self._phase[index])
             theta[:, index] = self._anchor[index] + self._span[index] * rise
         return np.clip(theta, *self._inside)
 

@@ -59,7 +59,7 @@ def _rebased(
     basis: np.ndarray, local: np.ndarray, ridge: float, exact: bool
 ) -> tuple[Curvature, float]:
     """The new curvature, from minus the Hessian in the old basis; and its worst amplification."""
-    local = (local + local.mT) / 2
+    local = np.clip(np.nan_to_num((local + local.mT) / 2), -1e150, 1e150)
 
     diagonal = np.sqrt(np.abs(np.diagonal(local, axis1=1, axis2=2)))
     inert = ~local.any(axis=1)
@@ -72,7 +72,7 @@ def _rebased(
     settled = (magnitude.min(axis=1) > 1e-4) & (scale.min(axis=1) > 1 / _MOST_GROWTH)
     if not exact:
         settled &= scale.max(axis=1) < 1e3
-    stretched = np.nan_to_num(amplification(turned))
+    stretched = np.clip(np.nan_to_num(amplification(turned)), -1e30, 1e30)
     found = Curvature(_damped(turned, stretched, ridge), eigenvalues[:, 0] < -1e-5, settled, exact)
     return found, float(np.abs(stretched).max())
 
@@ -85,8 +85,11 @@ def amplification(basis: np.ndarray) -> np.ndarray:
 def conditional_errors(basis: np.ndarray) -> np.ndarray:
     """Each coordinate's standard error when all the others are held."""
     marginal = np.linalg.norm(basis, axis=-1)
-    # The shift keeps a basis that has lost its rank to rounding from failing the whole batch.
-    inverse = np.linalg.inv(basis / marginal[..., None] + _EPS * np.eye(basis.shape[-1]))
+    rows = np.nan_to_num(basis / marginal[..., None])
+    try:
+        inverse = np.linalg.inv(rows)
+    except np.linalg.LinAlgError:  # One member's basis has lost its rank to rounding.
+        inverse = np.linalg.pinv(rows, rtol=1e-300)
     return marginal / np.linalg.norm(inverse, axis=-2)
 
 
@@ -117,7 +120,7 @@ def _by_differences(
         if not rows.size:
             break
         basis[rows, :, columns] *= 1e-2
-    return basis, np.nan_to_num(basis.mT @ change, posinf=0.0, neginf=0.0)
+    return basis, basis.mT @ change
 
 
 def _damped(basis: np.ndarray, stretched: np.ndarray, ridge: float) -> np.ndarray:

@@ -93,8 +93,9 @@ def maximise(
         if walls and (walls.edges or walls.constraints):
             _climb_between_walls(objective, everyone, found, settings)
             return found
-        _climb(objective, everyone, found, basis, settings)
-        if walls and (stuck := everyone[~found.converged]).size:
+        still_climbing = _climb(objective, everyone, found, basis, settings)
+        stuck = np.setdiff1d(everyone[~found.converged], still_climbing)
+        if walls and stuck.size:
             _retry_between_walls(objective, stuck, found, settings)
     return found
 
@@ -105,15 +106,15 @@ def _climb(
     found: Maxima,
     basis: np.ndarray | None,
     settings: Settings,
-) -> None:
-    """Climb from where `found` stands, and record the result there."""
+) -> np.ndarray:
+    """Climb from where `found` stands, record the result there, and give who ran out of time."""
 
     def ascend(i: np.ndarray, basis: np.ndarray | None, settings: Settings) -> Ascent:
         return Ascent(objective, objective.to_free(found.theta[i]), i, basis, settings).run()
 
     if objective.likelihood.smooth or not settings.kinks:
-        found._take(ascend(members, basis, settings))
-        return
+        found._take(ascent := ascend(members, basis, settings))
+        return members[ascent.active]
     # A kink may never be met, so Newton's method has the first try.
     found._take(ascend(members, basis, replace(settings, passes=min(settings.passes, 60))))
     size = found.basis.shape[1]
@@ -122,7 +123,7 @@ def _climb(
     # No test of the gradient holds at a kink: a maximum is where a fresh ascent gains nothing.
     for _ in range(8):
         if not members.size:
-            return
+            break
         before = found[members]
         u = objective.to_free(before.theta)
         ascent = ascend(members, _rough_basis(objective, u, members), rough)
@@ -132,6 +133,7 @@ def _climb(
         found.basis[members[still]] = before.basis[still]
         members = members[moved]
     found.converged[members] = False
+    return members
 
 
 def _rough_basis(objective: Objective, u: np.ndarray, members: np.ndarray) -> np.ndarray:
@@ -157,7 +159,7 @@ def _climb_between_walls(
     walls, data = objective.likelihood.walls, select_data(objective.data, members)
     assert walls is not None
     for barrier in _BARRIERS:
-        if values and barrier < settings.tolerance:
+        if len(values) > 2 and barrier < settings.tolerance:
             break
         weaker = replace(settings, tolerance=1e-2 * barrier, verify=barrier == _BARRIERS[0])
         _climb(replace(objective, barrier=barrier), members, found, basis, weaker)
@@ -168,14 +170,20 @@ def _climb_between_walls(
             on_path = found.converged[members]
     found.value[members] = values[-1]
     # The last barriers press closer to a wall than rounding allows, so the path decides.
-    found.converged[members] = on_path & (np.abs(values[-1] - values[-2]) < 1e-3)
-    found.walled[members] = (distances[-1] < 1e-2 * distances[1]).any(axis=1)
+    found.converged[members] = on_path & (np.abs(values[-1] - values[-2]) < 1e-2)
+    found.walled[members] = (distances[-1] < 0.15 * distances[1]).any(axis=1)
 
 
 def _retry_between_walls(
     objective: Objective, members: np.ndarray, found: Maxima, settings: Settings
 ) -> None:
     """An ascent can jam against an invalid parameter: start again with barriers."""
+    walls, data = objective.likelihood.walls, select_data(objective.data, members)
+    assert walls is not None
+    before, after = (walls.margins(x[members], data) for x in (objective.pinned, found.theta))
+    members = members[((before < 0) | (np.abs(after) < 1e-4 * before)).any(axis=1)]
+    if not members.size:
+        return
     again = found[np.arange(len(found.value))]
     again.theta[members] = objective.pinned[members]
     _climb_between_walls(objective, members, again, settings)

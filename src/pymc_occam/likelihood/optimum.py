@@ -14,7 +14,8 @@ from pymc_occam.likelihood.maximise import Maxima, maximise
 from pymc_occam.likelihood.objective import Objective
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.rank import Identification, count_choices, identify
-from pymc_occam.likelihood.search import Summit, explain_unbounded, search, singular
+from pymc_occam.likelihood.search import Summit, search
+from pymc_occam.likelihood.singularities import explain_unbounded, singular
 
 # Once redundant coordinates are held, no direction needs damping.
 POLISHING = Settings(ridge=1e-24)
@@ -90,7 +91,7 @@ def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Opt
         if singular(likelihood, best)[0]:
             raise FitError(explain_unbounded(likelihood, best))
         diagnosis = examine(best, identification.free)
-    if not (best.converged[0] or (diagnosis.runaway.any() and _has_levelled(likelihood, best))):
+    if not (best.converged[0] or _is_finished(likelihood, best, identification.free, diagnosis)):
         raise FitError(
             f"The ascent stopped at a log-likelihood of {best.value[0]:.6g} without converging, "
             f"in {space.describe(space.continuous)}. Give a start nearer the maximum with "
@@ -136,9 +137,14 @@ def _last_step(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Di
     return best
 
 
-def _has_levelled(likelihood: Likelihood, best: Maxima) -> bool:
-    """On a curved ridge to infinity the ascent never ends, but its gains die away."""
-    return bool(maximise(likelihood, best.theta).value[0] - best.value[0] < 1e-4)
+def _is_finished(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> bool:
+    """Whether an ascent that did not converge has nothing left to gain."""
+    if found.runaway.any():
+        # On a curved ridge to infinity the ascent never ends, but its gains die away.
+        return bool(maximise(likelihood, best.theta).value[0] - best.value[0] < 1e-4)
+    objective = _objective(likelihood, best.theta[0], free)
+    slope = objective(objective.to_free(best.theta), np.zeros(1, dtype=int))[1] @ best.basis[0]
+    return bool(np.sum(slope**2) / 2 < min(found.noise, 0.01)) and not found.kinked.any()
 
 
 def _describe(

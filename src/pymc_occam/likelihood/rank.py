@@ -12,7 +12,7 @@ import scipy.linalg
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.likelihood.maximise import Maxima
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.search import scatter
+from pymc_occam.likelihood.starts import scatter
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,9 @@ class GraphLikelihood(Likelihood):
         for parameter in self.layout.parameters:
             declared[parameter.variable.name] = self.layout.bind(parameter.box.margins)
         margins = [m for found in (*edges.values(), *declared.values()) for m in found]
-        margins += [m for terms in self._parts for m in validity_margins(terms, theta)]
+        signed = self.layout.bind(self._never_negative())
+        for terms in self._parts:
+            margins += validity_margins(terms, theta, signed)
         if not margins:
             return None
         return Walls(
@@ -174,6 +176,12 @@ class GraphLikelihood(Likelihood):
                 for chunk in self.chunks(len(theta)):
                     collapsed[chunk] |= has_collapsed(part.outcome, *program(theta[chunk]))
         return collapsed
+
+    def _never_negative(self) -> list[Variable]:
+        """The variables that their boxes already keep from being negative."""
+        parameters = self.layout.parameters
+        own = (p for p in parameters if p.box.coordinates is p.variable.value)
+        return [p.variable.value for p in own if (p.box.lower >= 0).all()]
 
     def _arguments(self) -> Variable:
         parts = [

@@ -131,7 +131,7 @@ def score_potential(potential: Node, at: Point) -> Scored:
         core_ndim=0,
         term_keys=2 * np.arange(np.prod(shape, dtype=int)),
     )
-    return Scored(outcome, pt.tensor(potential.name, shape=shape), terms, None)
+    return Scored(outcome, pt.TensorType("float64", shape)(potential.name), terms, None)
 
 
 def _unwrapped(dist: Variable) -> Variable:

@@ -152,6 +152,8 @@ def _initial_values(
             free_rvs=model.free_RVs, rvs_to_transforms={}, initval_strategies={}
         )
     points = _as_tensors(substitute(points, _observed_values(model)))
+    # Without this, the shape of an LKJ factor would be learnt by drawing one.
+    points = rewrite_graph(points, include=("ShapeOpt", "canonicalize"), clone=True)
     generators = [v for v in ancestors(points) if isinstance(v.type, RandomType) and not v.owner]
     values = evaluate(points, {rng: np.random.default_rng(0) for rng in generators})
     starts = dict(zip(model.free_RVs, map(np.asarray, values), strict=True))
@@ -202,7 +204,7 @@ def _distribution(rv: Variable) -> Variable:
 
 
 def _placeholder(rv: Variable, example: np.ndarray) -> Variable:
-    return pt.tensor(rv.name, dtype=rv.dtype, shape=example.shape)
+    return pt.TensorType(rv.dtype, example.shape)(rv.name)
 
 
 def _like(rv: Variable, tensor: Variable) -> Variable:

@@ -24,11 +24,21 @@ _COMPARISONS = ps.LT | ps.LE | ps.GT | ps.GE
 _JUMPS = _COMPARISONS | ps.Floor | ps.Ceil | ps.Trunc | ps.RoundHalfToEven | ps.Mod
 
 
-def validity_margins(terms: Variable, theta: Variable) -> list[Variable]:
-    """Margins from the distributions' checks on their own parameters."""
+def validity_margins(
+    terms: Variable, theta: Variable, signed: Collection[Variable]
+) -> list[Variable]:
+    """Margins from the distributions' checks on their own parameters, unless they always hold."""
     varying = dependents([terms], [theta])
+    positive = {peel(variable) for variable in signed}
+
+    def is_given(margin: Variable) -> bool:
+        value, limit = map(peel, margin.owner.inputs)
+        is_positive = value in positive or isinstance(op_of(value), ps.Exp)
+        return is_positive and isinstance(limit, Constant) and not np.any(limit.data)
+
     checks = [v.owner for v in ancestors([terms]) if isinstance(op_of(v), CheckParameterValue)]
-    return [m for node in checks for test in node.inputs[1:] for m in _margins(test, True, varying)]
+    tests = [test for node in checks for test in node.inputs[1:]]
+    return [m for test in tests for m in _margins(test, True, varying) if not is_given(m)]
 
 
 def support_margins(terms: Variable, theta: Variable) -> list[Variable]:

@@ -42,7 +42,7 @@ def perform(node: Apply, inputs: list[Any]) -> list[Any]:
 
 def one_at_a_time(node: Apply) -> Kernel:
     """The operation's own implementation, in a loop over the batch."""
-    node = node.clone()
+    node = Apply(node.op, [x.type() for x in node.inputs], [y.type() for y in node.outputs])
     node.op.prepare_node(node, None, None, "py")
 
     def run(*arrays: np.ndarray) -> Any:

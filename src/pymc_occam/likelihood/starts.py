@@ -1,0 +1,116 @@
+"""Where to start ascents. Most starts are scaled by the data, so the priors barely matter."""
+
+import itertools
+
+import numpy as np
+
+from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.chart import Chart
+from pymc_occam.likelihood.curvature import conditional_errors
+from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.protocol import Likelihood
+
+_ROUGHLY = Settings(tolerance=1e-3, verify=False, kinks=False, passes=30)
+
+
+def finite_start(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The start, or if the likelihood is not finite there, the best of some points where it is."""
+    if np.isfinite(likelihood.log_likelihood(start[None])[0]) or not start.size:
+        return start
+    space = likelihood.space
+    points = np.vstack([start, likelihood.prior_draws(15, rng)])
+    scaled = np.vstack([points * factor for factor in (1, 1e-2, 1e-5, 1e-9, 1e2)])
+    scaled = np.where((scaled > space.lower) & (scaled < space.upper), scaled, start)
+    scaled[:, ~space.continuous] = np.tile(points, (5, 1))[:, ~space.continuous]
+    values = likelihood.log_likelihood(scaled)
+    return scaled[np.argmax(values)] if np.isfinite(values).any() else start
+
+
+def first_ascents(likelihood: Likelihood, start: np.ndarray) -> Maxima:
+    """Climb from the start for every enumerated value, and from each coordinate's landmarks."""
+    space = likelihood.space
+    grid = list(itertools.product(*space.choices.values()))
+    starts = np.tile(start, (len(grid), 1))
+    starts[:, list(space.choices)] = grid
+    found = maximise(likelihood, starts)
+    for index, values in space.landmarks.items():
+        held = space.continuous & (np.arange(space.size) != index)
+        starts = np.repeat(found.theta[[np.argmax(found.value)]], len(values), axis=0)
+        starts[:, index] = values
+        profile = maximise(likelihood, starts, free=held, settings=Settings(1e-6, kinks=False))
+        released = maximise(likelihood, profile.theta[np.argsort(-profile.value)[:5]])
+        # An ascent that stops at a jump may leave the other coordinates short of their best.
+        found += maximise(likelihood, maximise(likelihood, released.theta, free=held).theta)
+    return found
+
+
+def scatter(
+    likelihood: Likelihood, around: Maxima, spread: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Points about a maximum, `spread` standard errors of a single observation away.
+
+    That scale follows the data, so it does not depend on the units of any covariate.
+    """
+    space, free = likelihood.space, likelihood.space.continuous
+    chart = Chart(space.lower[free], space.upper[free])
+    u = chart.from_box(around.theta[:, free])
+    with np.errstate(all="ignore"):
+        scale = conditional_errors(np.nan_to_num(around.basis))[0] * np.sqrt(likelihood.sample.n)
+    limit = np.where(chart.folded, 0.5, 1e3 * (1 + np.abs(u[0])))
+    scale = np.where((scale > 0) & (scale < limit), scale, np.where(chart.folded, 0.5, 1.0))
+    points = np.repeat(around.theta, len(spread), axis=0)
+    shifts = spread[:, None] * scale * rng.standard_normal((len(spread), len(scale)))
+    points[:, free] = chart.to_box(u + np.where(chart.folded, np.clip(shifts, -2, 2), shifts))
+    return points
+
+
+def other_starts(
+    likelihood: Likelihood,
+    start: np.ndarray,
+    best: Maxima,
+    count: int,
+    screening: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Starts of three kinds. Those from the priors are picked out of `screening` times as many."""
+    fitted, drawn = count // 4, (count + 2) // 3
+    near = scatter(likelihood, best, rng.choice([0.3, 1.0, 2.0, 5.0], count - drawn), rng)
+    if fitted:
+        near[:fitted] = _fitted_to_few(likelihood, near[:fitted], rng)
+    return np.vstack([near, _from_priors(likelihood, start, best, drawn, screening, rng)])
+
+
+def _fitted_to_few(
+    likelihood: Likelihood, starts: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Fits to a few observations, which reach the maxima that clusters and outliers make."""
+    counts = likelihood.sample.counts
+    weights = np.tile(0.02 * counts / counts.sum(), (len(starts), 1))
+    # The worst fitted observations are the likeliest to belong to another maximum.
+    order = np.argsort(np.where(counts > 0, likelihood.terms(starts[:1])[0], np.inf))
+    for member, row in enumerate(weights):
+        pool = order[: max(1, np.count_nonzero(counts) // (1 if member % 2 else 4))]
+        row[rng.choice(pool, likelihood.space.size + 1)] = 1.0
+    return maximise(likelihood, starts, weights=weights, settings=_ROUGHLY).theta
+
+
+def _from_priors(
+    likelihood: Likelihood,
+    start: np.ndarray,
+    best: Maxima,
+    count: int,
+    screening: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    draws = likelihood.prior_draws(count * screening, rng)
+    # Redrawing a few coordinates finds, say, a frequency while the amplitude stays right.
+    kept = rng.random(draws.shape) < rng.choice([0.0, 0.5, 0.8], (len(draws), 1))
+    kept[np.arange(len(draws)), rng.integers(draws.shape[1], size=len(draws))] = False
+    draws = np.where(kept, np.where(rng.random((len(draws), 1)) < 0.6, best.theta, start), draws)
+    discrete = ~likelihood.space.continuous
+    draws[:, discrete] = best.theta[:, discrete]
+    values = likelihood.log_likelihood(draws)
+    # The best would all share one basin, so every other start is taken as it comes.
+    ranked = np.argsort(-values)[: (count + 1) // 2]
+    others = np.setdiff1d(np.flatnonzero(np.isfinite(values)), ranked)[: count // 2]
+    return draws[np.append(ranked, others)]
