@@ -81,7 +81,7 @@ def _match(
     ):
         if keep_first.sum() != keep_second.sum():
             continue
-        for own_order in itertools.islice(_orders(first), 2):
+        for own_order in itertools.islice(_orders(first), 3):
             own = own_order[keep_first[own_order]]
             for order in _orders(second):
                 other = order[keep_second[order]]

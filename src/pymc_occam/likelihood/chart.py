@@ -51,7 +51,13 @@ class Chart:
         return 2 * self._derivative(u, np.cos, np.cosh, straight=0.0)
 
     def from_box(self, theta: np.ndarray) -> np.ndarray:
-        return np.where(self.folded, self._angle(theta) - self._phase, theta)
+        u = np.where(self.folded, self._angle(theta) - self._phase, theta)
+        if self._phase.any():
+            # The subtraction loses what lies near the anchor; a step of Newton's restores it.
+            with np.errstate(all="ignore"):
+                lost = (theta - self.to_box(u)) / self.slope(u)
+            u = u + np.where(np.abs(lost) < 1e-12, lost, 0.0)
+        return u
 
     def _derivative(
         self, u: np.ndarray, on_interval: np.ufunc, on_ray: np.ufunc, straight: float

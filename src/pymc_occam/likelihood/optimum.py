@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_occam.errors import FitError
+from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.likelihood.curvature import amplification
 from pymc_occam.likelihood.diagnose import Diagnosis, diagnose
@@ -16,9 +16,11 @@ from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.rank import Identification, count_choices, identify
 from pymc_occam.likelihood.search import Summit, search
 from pymc_occam.likelihood.singularities import explain_unbounded, singular
+from pymc_occam.likelihood.space import MOST_FITTED
 
 # Once redundant coordinates are held, no direction needs damping.
 POLISHING = Settings(ridge=1e-24)
+_MOST_NOISE = 0.05
 
 
 class Status(StrEnum):
@@ -76,6 +78,12 @@ def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Opt
     if known := likelihood.known_optimum():
         return known
     space, rng = likelihood.space, np.random.default_rng(0)
+    if space.size > MOST_FITTED:
+        raise UnsupportedModelError(
+            f"The model has {space.size:,} parameters, and the limit is {MOST_FITTED:,}. If most "
+            "are group effects, give them a shared prior with a free scale so that they are "
+            "integrated out."
+        )
     summit = search(likelihood, space.start if start is None else start, rng)
     best = summit.best
 
@@ -91,6 +99,12 @@ def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Opt
         if singular(likelihood, best)[0]:
             raise FitError(explain_unbounded(likelihood, best))
         diagnosis = examine(best, identification.free)
+    if diagnosis.noise > _MOST_NOISE:
+        raise FitError(
+            f"Rounding error moves the log-likelihood by {diagnosis.noise:.1g} nats at the best "
+            "point. If the model can match the data exactly, its likelihood rises without limit: "
+            "use fewer parameters, or bound its scale. Otherwise centre and rescale the data."
+        )
     if not (best.converged[0] or _is_finished(likelihood, best, identification.free, diagnosis)):
         raise FitError(
             f"The ascent stopped at a log-likelihood of {best.value[0]:.6g} without converging, "

@@ -125,6 +125,10 @@ class Likelihood(ABC):
         """Points spread as the priors are, used only to start searches."""
         return np.tile(self.space.start, (count, 1))
 
+    def informed_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Starts that the model's structure suggests; there may be none."""
+        return np.empty((0, self.space.size))
+
     def sensitivities(self, theta: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Matrices (m, p) whose least rank is the number of parameters identified at `theta`."""
         probes = np.tile(theta, (self.space.size + 8, 1))

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# Curvature is held as dense matrices, whose cost is cubic in this.
+MOST_FITTED = 5_000
+
 
 @dataclass(frozen=True)
 class Variable:

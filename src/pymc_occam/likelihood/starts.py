@@ -10,7 +10,7 @@ from pymc_occam.likelihood.curvature import conditional_errors
 from pymc_occam.likelihood.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
 
-_ROUGHLY = Settings(tolerance=1e-3, verify=False, kinks=False, passes=30)
+ROUGHLY = Settings(tolerance=1e-3, verify=False, kinks=False, passes=60)
 
 
 def finite_start(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -72,12 +72,14 @@ def other_starts(
     screening: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Starts of three kinds. Those from the priors are picked out of `screening` times as many."""
+    """Starts of each kind. Those from the priors are picked out of `screening` times as many."""
+    informed = likelihood.informed_starts(max(4, count // 2), rng)
+    count = max(2, count - len(informed))
     fitted, drawn = count // 4, (count + 2) // 3
     near = scatter(likelihood, best, rng.choice([0.3, 1.0, 2.0, 5.0], count - drawn), rng)
     if fitted:
         near[:fitted] = _fitted_to_few(likelihood, near[:fitted], rng)
-    return np.vstack([near, _from_priors(likelihood, start, best, drawn, screening, rng)])
+    return np.vstack([informed, near, _from_priors(likelihood, start, best, drawn, screening, rng)])
 
 
 def _fitted_to_few(
@@ -91,7 +93,7 @@ def _fitted_to_few(
     for member, row in enumerate(weights):
         pool = order[: max(1, np.count_nonzero(counts) // (1 if member % 2 else 4))]
         row[rng.choice(pool, likelihood.space.size + 1)] = 1.0
-    return maximise(likelihood, starts, weights=weights, settings=_ROUGHLY).theta
+    return maximise(likelihood, starts, weights=weights, settings=ROUGHLY).theta
 
 
 def _from_priors(

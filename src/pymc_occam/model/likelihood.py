@@ -1,6 +1,7 @@
 """The likelihood of a PyMC model, evaluated from its graph."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -11,14 +12,22 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.special import LogAddExp, LogSumExp
 
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.maximise import maximise
 from pymc_occam.likelihood.protocol import Likelihood, Walls
 from pymc_occam.likelihood.sample import Data, Kind, Sample
 from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.likelihood.starts import ROUGHLY
 from pymc_occam.likelihood.structure import Structure
 from pymc_occam.model import names
 from pymc_occam.model.functions import GraphFunction
 from pymc_occam.model.graphs import arguments_of, flatten, has_loop, is_plain, op_of, substitute
-from pymc_occam.model.mixtures import component_scores, has_collapsed
+from pymc_occam.model.mixtures import (
+    component_scores,
+    has_collapsed,
+    is_clusterable,
+    labelled_terms,
+    random_labels,
+)
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.outcomes import Scored
 from pymc_occam.model.parameters import Layout, Parameter, move_inside
@@ -92,7 +101,7 @@ class GraphLikelihood(Likelihood):
         return found and found.hessian(theta, weights, data)
 
     def structure(self) -> Structure:
-        return self._once("structure", partial(read_structure, self))
+        return read_structure(self)
 
     @cached_property
     def walls(self) -> Walls | None:
@@ -145,6 +154,26 @@ class GraphLikelihood(Likelihood):
             if sampler is not None:
                 theta[:, parameter.span] = sampler(count, rng).reshape(count, -1)
         return move_inside(theta, self.space.lower, self.space.upper)
+
+    def informed_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """For a mixture, the fits to random clusterings of the data."""
+        if not any(is_clusterable(part.dist) for part in self.scored):
+            return super().informed_starts(count, rng)
+
+        def prepare() -> GraphFunction:
+            return self.function(flatten([labelled_terms(part) for part in self.scored]))
+
+        labelled = copy.copy(self)
+        labelled.terms = self._once("labelled", prepare)
+        labelled._prepared = {("predictors", False): None}
+        weights = np.hstack(
+            [
+                random_labels(part, self.layout.starts | self._data, count, rng)
+                for part in self.scored
+            ]
+        )
+        starts = np.tile(self.space.start, (count, 1))
+        return maximise(labelled, starts, weights=weights, settings=ROUGHLY).theta
 
     def sensitivities(self, theta: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Slopes of the distributions' parameters and, where a distribution may not tell its own

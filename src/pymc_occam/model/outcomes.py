@@ -87,10 +87,7 @@ def score_observed(observed: Observed, at: Point) -> Scored:
     else:
         keys = 2 * positions if core_ndim else 2 * positions[..., None] + [0, 1]
     if (found := at.shapes([terms])[0]) != keys.shape:
-        raise UnsupportedModelError(
-            f"{observed.name!r} has data of shape {data.shape}, but its log-probability has shape "
-            f"{found}. Check that its parameters broadcast against the data as you mean them to."
-        )
+        raise _broadcast_error(observed.name, data.shape, f"it has shape {found}")
 
     def declared(array: np.ndarray, gap: float) -> np.ndarray:
         whole = np.full(shape, gap, dtype=array.dtype)
@@ -194,10 +191,19 @@ def _log_probability(dist: Variable, value: Variable, missing: np.ndarray) -> Va
         return pm.logp(cut, pt.where(missing, 0.0, value - mean)) + spare
     try:
         return pm.logp(dist, value, warn_rvs=False)
+    except ValueError as error:
+        raise _broadcast_error(value.name, missing.shape, str(error)) from error
     except NotImplementedError as error:
         raise UnsupportedModelError(
             f"PyMC has no log-probability for {value.name!r} ({error}). Give it one with `logp=`."
         ) from error
+
+
+def _broadcast_error(name: str, shape: tuple[int, ...], found: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"The log-probability of {name!r} does not fit its data of shape {shape} ({found}). Check "
+        "that its parameters broadcast against the data as you mean them to."
+    )
 
 
 def _check_gaps(observed: Observed, op: object, core_ndim: int) -> None:

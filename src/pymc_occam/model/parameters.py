@@ -19,7 +19,8 @@ from pymc_occam.model.snapshot import Free, Node
 from pymc_occam.model.supports import MOST_CHOICES, read_choices
 from pymc_occam.model.walls import kinks
 
-MOST_PARAMETERS = 5_000
+# Fewer can be fitted; a larger model may still have a closed form or a known complexity.
+MOST_PARAMETERS = 100_000
 _MOST_LANDMARKS = 400
 
 
@@ -149,7 +150,7 @@ def check_size(free: list[Free], needed: Sequence[Variable]) -> None:
         largest = max(sizes, key=sizes.__getitem__)
         raise UnsupportedModelError(
             f"The model has {sum(sizes.values()):,} parameters, and the limit is "
-            f"{MOST_PARAMETERS:,}. If {largest!r} ({sizes[largest]:,}) holds group effects, give "
+            f"{spaces.MOST_FITTED:,}. If {largest!r} ({sizes[largest]:,}) holds group effects, give "
             "them a shared prior with a free scale so that they are integrated out."
         )
 
