@@ -4,14 +4,23 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+import numpy as np
+
 from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.api.comparison import Comparison
+from pymc_occam.api.traces import are_traces, as_draws
+from pymc_occam.decision.distribution import describe_distributions
 from pymc_occam.decision.penalties import PenaltyChoice, Setting, check_penalty, compute_penalties
+from pymc_occam.decision.posterior import rank_posteriors, shared_units, weigh_posteriors
+from pymc_occam.decision.predictive import Predictive
 from pymc_occam.decision.ranking import Ranking
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, fit_all, prepare, weigh
 from pymc_occam.dp.process import DirichletProcess
+from pymc_occam.errors import naming
 from pymc_occam.likelihood.fit import Fit
+from pymc_occam.model.traces import read_trace
+from pymc_occam.report.records import Record
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
 
 
@@ -32,16 +41,25 @@ def compare(
 
     Parameters
     ----------
-    candidates : mapping of str to pymc.Model, bambi.Model, Candidate or Fit
-        Models of the same observations.
+    candidates : mapping of str to pymc.Model, bambi.Model, Candidate, Fit or xarray.DataTree
+        Models of the same observations or, for ``"loo"`` and ``"waic"``, their posterior draws
+        with a ``log_likelihood`` group. A trace may be wrapped in a `Candidate` to give it a
+        `log_jacobian` or `var_names`.
     penalty : str, callable or mapping, default "aic"
-        ``"none"``, ``"aic"``, ``"aicc"``, ``"bic"`` or ``"tic"``; a function from a `Fit` to
-        nats; or a mapping from model name to nats.
+        A function from a `Fit` to nats, a mapping from model name to nats, or a name:
+
+        - ``"none"``, ``"aic"``, ``"aicc"`` and ``"bic"`` count parameters;
+        - ``"tic"`` is Takeuchi's, which does not assume that the model is true;
+        - ``"nml"`` is the log normaliser of normalised maximum likelihood, ``"lnml"`` the same
+          with the priors as luckiness, and ``"fia"`` its Fisher-information approximation;
+        - ``"jeffreys"`` gives the marginal likelihood under Jeffreys' prior;
+        - ``"loo"`` and ``"waic"`` rank posterior predictives in place of fitted models.
     prior : DirichletProcess, optional
         The prior on the true distribution. By default, the Bayesian bootstrap.
     unit : "row" or array_like, optional
         Reweight whole rows, or the groups that these labels give, one label a row. By default,
-        the finest unit over which every candidate factorises.
+        the finest unit over which every candidate factorises. LOO and WAIC leave out one unit
+        at a time, so labels give leave-one-group-out.
     draws : int, default 4000
         Draws of the true distribution, which all models share. Only ``p_best`` and ``weight``
         depend on them.
@@ -77,14 +95,43 @@ def compare(
     >>> oc.compare({"fair": fair, "biased": biased}, random_seed=1).best
     'fair'
     """
-    check_penalty(penalty, check_candidates(candidates))
-    check_prior(prior)
+    names, concentration = check_candidates(candidates), check_prior(prior)
     draws, seed = check_draws(draws), seed_sequence(random_seed)
     runner = Runner(cores, executor, progressbar)
+    if are_traces(candidates, penalty):
+        if concentration > 0:
+            raise ValueError(
+                "A trace scores only the observed data, not the draws of a prior's base measure. "
+                "Leave `prior` out, or compare the models themselves."
+            )
+        return _compare_traces(candidates, str(penalty).lower(), unit, draws, seed, runner)
+    check_penalty(penalty, names)
 
     field = prepare(read_all(candidates, backend), prior, unit)
     results = fit_all(field, runner)
     fits = {name: fit for name, fit in results.items() if isinstance(fit, Fit)}
     setting = Setting(fits, field.units, seed, runner)
     penalties = compute_penalties(penalty, setting)
-    return Comparison(Ranking(weigh(field, results, draws, seed, runner), penalties), setting)
+    evidence = weigh(field, results, draws, seed, runner)
+    return Comparison(Ranking(evidence, penalties), setting, prior)
+
+
+def _compare_traces(
+    candidates: Mapping[str, Any],
+    penalty: str,
+    unit: UnitChoice,
+    draws: int,
+    seed: np.random.SeedSequence,
+    runner: Runner,
+) -> Comparison:
+    traces = {}
+    for name, candidate in candidates.items():
+        with naming(name):
+            traces[name] = read_trace(candidate)
+    units = shared_units({name: trace.sample for name, trace in traces.items()}, unit)
+    posteriors = {name: as_draws(trace) for name, trace in traces.items()}
+    evidence = weigh_posteriors(posteriors, units, draws, seed, runner)
+    ranking = rank_posteriors(evidence, penalty, runner)
+    # The curves are made now, so that the result need not keep the traces in memory.
+    predictives = {name: Predictive(trace.replicates()) for name, trace in traces.items()}
+    return Comparison(ranking, Record(ranking, {}, describe_distributions(units, predictives)))

@@ -1,14 +1,31 @@
 """The result of a comparison."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
 
+from pymc_occam.decision.distribution import Distributions, describe_distributions
 from pymc_occam.decision.penalties import PenaltyChoice, Setting, check_penalty, compute_penalties
+from pymc_occam.decision.posterior import is_posterior_penalty, rank_posteriors
+from pymc_occam.decision.predictive import FittedPredictive
 from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.recovery import Recovery
+from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.likelihood.fit import Fit
+from pymc_occam.report.criteria import Criteria
+from pymc_occam.report.records import FitRecord, Record
+from pymc_occam.report.storage import read_tree, write_tree
 from pymc_occam.report.text import as_text
+from pymc_occam.runtime import Runner
+
+if TYPE_CHECKING:
+    from arviz_stats.utils import ELPDData
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -16,7 +33,9 @@ class Comparison:
     """Models ranked by posterior expected utility. Printing it gives the table and the verdict."""
 
     ranking: Ranking
-    setting: Setting
+    # The fitted models or, for posterior draws and saved comparisons, plain data in their place.
+    source: Setting | Record
+    prior: DirichletProcess | None = None
 
     @property
     def best(self) -> str | None:
@@ -31,13 +50,20 @@ class Comparison:
         ``utility_diff`` and ``dse`` are the same for the difference from the best. ``p_best`` is
         the posterior probability that the fitted model has the highest utility, and ``weight``
         the posterior mean of the utilities' softmax.
+
+        Under ``"loo"`` and ``"waic"``, ``log_score`` is the lppd, and ``penalty`` and ``k`` are
+        the effective number of parameters. ``pareto_k_max`` or ``p_waic_max`` is the worst
+        unit's diagnostic, and ``n_unreliable`` counts the units past its limit.
         """
         return self.ranking.table.copy()
 
     @property
-    def fits(self) -> dict[str, Fit]:
-        """Each model's fit, except any that failed."""
-        return dict(self.setting.fits)
+    def fits(self) -> dict[str, Fit | FitRecord]:
+        """Each model's fit, except any that failed. Posterior draws have none.
+
+        In a saved comparison they are records, with a fit's figures but not its model.
+        """
+        return dict(self.source.fits)
 
     @property
     def draws(self) -> xr.DataArray:
@@ -59,11 +85,161 @@ class Comparison:
         """Caveats, in plain words."""
         return self.ranking.notes
 
+    @cached_property
+    def distributions(self) -> Distributions:
+        """The posterior of F and each model's distribution function: see `plot_distribution`."""
+        source = self.source
+        if isinstance(source, Record):
+            return source.distributions
+        # Imported here so that opening a saved comparison does not wait for PyMC.
+        from pymc_occam.model.distribution import exact_cdf
+
+        models = {
+            x: FittedPredictive(fit, exact_cdf, source.seed) for x, fit in source.fits.items()
+        }
+        return describe_distributions(source.units, models, self.prior)
+
     def with_penalty(self, penalty: PenaltyChoice) -> "Comparison":
-        """The same fits and draws under another penalty, given as in `compare`."""
-        evidence = self.ranking.evidence
+        """Rank the same fits, with the same draws, under another penalty.
+
+        Parameters
+        ----------
+        penalty : str, callable or mapping
+            As in `compare`. Posterior draws take ``"loo"`` and ``"waic"``, and fitted models any
+            other. A saved comparison takes those that need no model.
+
+        Returns
+        -------
+        Comparison
+        """
+        evidence, source = self.ranking.evidence, self.source
+        if is_posterior_penalty(penalty) != (evidence.posterior is not None):
+            raise ValueError(
+                '"loo" and "waic" rank posterior draws, and every other penalty ranks fitted '
+                "models, so one cannot replace the other. To see both side by side, use "
+                "criteria(models, idata=traces)."
+            )
+        if evidence.posterior is not None:
+            ranking = rank_posteriors(evidence, str(penalty).lower(), Runner())
+            return replace(self, ranking=ranking)
         check_penalty(penalty, list(evidence.names))
-        return Comparison(Ranking(evidence, compute_penalties(penalty, self.setting)), self.setting)
+        if isinstance(source, Record):
+            return replace(self, ranking=Ranking(evidence, source.penalties(penalty)))
+        return replace(self, ranking=Ranking(evidence, compute_penalties(penalty, source)))
+
+    def to_elpd(self) -> dict[str, "ELPDData"]:
+        """Give the utilities in the form that ``az.compare`` takes.
+
+        Its table has our order and differences, and goes on to ``az.plot_compare``. Each unit
+        carries an equal share of a fitted model's penalty. A model whose utility is not finite
+        is left out, with a warning.
+
+        Returns
+        -------
+        dict of str to arviz_stats.utils.ELPDData
+        """
+        from pymc_occam.report.elpd import as_elpd
+
+        return as_elpd(self.ranking)
+
+    def to_html(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        criteria: pd.DataFrame | None = None,
+        sensitivity: Sensitivity | None = None,
+        recovery: Recovery | None = None,
+        title: str = "Model comparison",
+    ) -> str | None:
+        """Write one self-contained page: verdict, tables, figures, caveats, versions and seed.
+
+        Parameters
+        ----------
+        path : str or path-like, optional
+            The file to write.
+        criteria, sensitivity, recovery : optional
+            The results of those calls on the same models. Each adds a section.
+        title : str, default "Model comparison"
+
+        Returns
+        -------
+        str or None
+            The page, if no `path` is given.
+        """
+        from pymc_occam.report.page import as_page
+
+        page = as_page(
+            self._record(),
+            title,
+            None if criteria is None else Criteria.viewing(criteria),
+            None if sensitivity is None else expect(sensitivity, Sensitivity, "sensitivity"),
+            None if recovery is None else expect(recovery, Recovery, "recovery"),
+        )
+        if path is None:
+            return page
+        Path(path).expanduser().write_text(page, encoding="utf-8")
+        return None
+
+    def to_datatree(self) -> xr.DataTree:
+        """Give the whole comparison as plain arrays and text, ready for ``.to_netcdf(path)``.
+
+        Returns
+        -------
+        xarray.DataTree
+            The groups ``table`` and ``draws`` are as here. The others are for `from_datatree`.
+        """
+        return write_tree(self._record())
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree | str | os.PathLike[str]) -> "Comparison":
+        """Open a saved comparison. See `pymc_occam.from_datatree`."""
+        if isinstance(tree, str | os.PathLike):
+            with xr.open_datatree(tree) as opened:
+                return cls.from_datatree(opened)
+        record = read_tree(expect(tree, xr.DataTree, "xarray.open_datatree"))
+        return cls(record.ranking, record)
+
+    def _record(self) -> Record:
+        if isinstance(self.source, Record):
+            return replace(self.source, ranking=self.ranking)
+        fits = {name: FitRecord.of(fit) for name, fit in self.source.fits.items()}
+        informed = self.prior is not None and self.prior.concentration > 0
+        record = Record(self.ranking, fits, self.distributions)
+        return replace(record, prior=repr(self.prior)) if informed else record
 
     def __repr__(self) -> str:
         return as_text(self.ranking)
+
+    def _repr_html_(self) -> str:
+        from pymc_occam.report.html import ranking_view
+
+        return ranking_view(self.ranking)
+
+
+def from_datatree(tree: xr.DataTree | str | os.PathLike[str]) -> Comparison:
+    """Open a comparison that `Comparison.to_datatree` saved. It needs no model, and no pickle.
+
+    Parameters
+    ----------
+    tree : xarray.DataTree, str or path-like
+        The tree, or the file that it was written to.
+
+    Returns
+    -------
+    Comparison
+
+    Raises
+    ------
+    ValueError
+        If the tree is not a saved comparison, or its format is newer than this package.
+    """
+    return Comparison.from_datatree(tree)
+
+
+def expect[T](value: Any, kind: type[T], maker: str) -> T:
+    """The value, if it is the kind of result that `maker` gives."""
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"Expected the {kind.__name__} that `{maker}` gives, not {type(value).__name__}."
+        )
+    return value

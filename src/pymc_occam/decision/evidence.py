@@ -1,6 +1,6 @@
 """All that a ranking needs apart from the penalties."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,6 +31,25 @@ class Atoms:
 
 
 @dataclass(frozen=True)
+class PosteriorScores:
+    """What LOO and WAIC need of the posterior draws, by unit and model.
+
+    Attributes
+    ----------
+    lppd
+        The log of the posterior mean likelihood.
+    samples
+        The number of each model's posterior draws.
+    """
+
+    lppd: np.ndarray
+    p_loo: np.ndarray
+    pareto_k: np.ndarray
+    p_waic: np.ndarray
+    samples: np.ndarray
+
+
+@dataclass(frozen=True)
 class Evidence:
     """Plain arrays, with a position for each model in `names`.
 
@@ -46,6 +65,11 @@ class Evidence:
         Scores under the base measure, with counts that add up to the concentration.
     draws
         The log score under each draw of F; NaN if there is no unit to reweight.
+    posterior
+        Set if the models offer their posterior predictives. The penalty then varies with the
+        unit, so `units` holds scores from which it has already been taken.
+    diagnostics
+        Further columns of the table.
     """
 
     names: tuple[str, ...]
@@ -61,6 +85,8 @@ class Evidence:
     draws: np.ndarray
     seed: int | list[int]
     notes: tuple[str, ...]
+    posterior: PosteriorScores | None = None
+    diagnostics: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def concentration(self) -> float:

@@ -1,5 +1,6 @@
 """The decision: utilities, their differences, and how likely each model is to be best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,20 @@ from pymc_occam.decision.penalties import Penalties, Penalty
 
 # Two spellings of one model differ by the tolerance of their fits, and are tied.
 TIE = 1e-5
+
+
+def best_first(utility: np.ndarray, k: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Positions, with failures last. Ties go by k, then by name, never by the order given."""
+    order = np.argsort(-utility, kind="stable")
+    values = utility[order]
+    tied = np.isclose(values[1:], values[:-1], rtol=0, atol=TIE, equal_nan=True)
+    labels = np.array([str(names[i]) for i in order])
+    return order[np.lexsort((labels, k[order], np.cumsum(np.append(0, ~tied))))]
+
+
+def is_decided(utility: np.ndarray) -> bool:
+    """False if a utility is unknown, or if all are -inf."""
+    return bool(not np.isnan(utility).any() and np.isfinite(utility).any())
 
 
 @dataclass(frozen=True)
@@ -50,13 +65,12 @@ class Ranking:
         if any(penalty.method for penalty in self._by_position):
             table["penalty_method"] = [penalty.method for penalty in self._by_position]
             table["penalty_mcse"] = [penalty.mcse for penalty in self._by_position]
-        return table.iloc[self._order]
+        return table.assign(**evidence.diagnostics).iloc[self._order]
 
     @property
     def best(self) -> str | None:
         """None if a fit failed, or if every utility is -inf."""
-        decided = not np.isnan(self._utility).any() and np.isfinite(self._utility).any()
-        return self.evidence.names[self._order[0]] if decided else None
+        return self.evidence.names[self._order[0]] if is_decided(self._utility) else None
 
     @cached_property
     def draws(self) -> xr.DataArray:
@@ -86,12 +100,7 @@ class Ranking:
 
     @cached_property
     def _order(self) -> np.ndarray:
-        """Best first and failures last; ties by k, then by name, never by the order given."""
-        order = np.argsort(-self._utility, kind="stable")
-        values = self._utility[order]
-        tied = np.isclose(values[1:], values[:-1], rtol=0, atol=TIE, equal_nan=True)
-        names = np.array([str(self.evidence.names[i]) for i in order])
-        return order[np.lexsort((names, self.evidence.k[order], np.cumsum(np.append(0, ~tied))))]
+        return best_first(self._utility, self.evidence.k, self.evidence.names)
 
     def _chances(self) -> tuple[np.ndarray, np.ndarray]:
         finite = np.isfinite(self._utility)

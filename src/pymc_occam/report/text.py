@@ -1,10 +1,12 @@
 """A ranking in plain words. Numbers are rounded here and nowhere else."""
 
 import textwrap
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
+from pymc_occam.decision.posterior import UNRELIABLE
 from pymc_occam.decision.ranking import TIE, Ranking
 
 _FORMATS = {
@@ -18,7 +20,17 @@ _FORMATS = {
     "penalty": "{:.2f}",
     "k": "{:.4g}",
     "penalty_mcse": "{:.3f}",
+    "pareto_k_max": "{:.2f}",
+    "p_waic_max": "{:.2f}",
 }
+
+
+def number(value: float) -> str:
+    return f"{value:.2f}"
+
+
+def bullets(notes: Iterable[str]) -> list[str]:
+    return [textwrap.fill(x, 100, initial_indent="- ", subsequent_indent="  ") for x in notes]
 
 
 def rounded_table(ranking: Ranking) -> pd.DataFrame:
@@ -38,9 +50,16 @@ def heading(ranking: Ranking) -> str:
 
 
 def verdict(ranking: Ranking) -> str:
+    doubtful = ranking.best is not None and (ranking.table["status"] == UNRELIABLE).any()
+    caveat = f" But {ranking.penalties.name.upper()} is unreliable here: see the notes."
+    return _decision(ranking) + caveat * bool(doubtful)
+
+
+def _decision(ranking: Ranking) -> str:
     table, best = ranking.table, ranking.best
     if best is None:
-        cause = "a fit failed" if table["utility"].isna().any() else "every utility is -inf"
+        failure = "a fit failed" if ranking.evidence.posterior is None else "a score is undefined"
+        cause = failure if table["utility"].isna().any() else "every utility is -inf"
         return f"No model is best, because {cause}."
     if len(table) == 1:
         return f"{best} is the only candidate."
@@ -61,9 +80,6 @@ def verdict(ranking: Ranking) -> str:
 
 
 def as_text(ranking: Ranking) -> str:
-    notes = [
-        textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ")
-        for note in ranking.notes
-    ]
+    notes = bullets(ranking.notes)
     table = rounded_table(ranking).to_string()
     return "\n".join([heading(ranking), table, "", textwrap.fill(verdict(ranking), 100), *notes])

@@ -1,0 +1,136 @@
+"""Every criterion side by side."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import pandas as pd
+
+from pymc_occam.api.candidates import check_candidates, read_all
+from pymc_occam.api.traces import as_draws, trace_of_model
+from pymc_occam.decision.criteria import fitted_column, posterior_columns
+from pymc_occam.decision.penalties import Setting, check_penalty
+from pymc_occam.decision.posterior import POSTERIOR_PENALTIES, Draws
+from pymc_occam.decision.units import UnitChoice
+from pymc_occam.decision.weigh import fit_all, prepare, weigh
+from pymc_occam.errors import OccamError
+from pymc_occam.likelihood.fit import Fit
+from pymc_occam.model.traces import is_trace
+from pymc_occam.report.criteria import Criteria
+from pymc_occam.runtime import RandomSeed, Runner, seed_sequence
+
+_USUAL = ("aic", "bic", "tic", "nml")
+
+
+def criteria(
+    candidates: Mapping[str, Any],
+    *,
+    idata: Mapping[str, Any] | None = None,
+    penalties: str | Sequence[str] | None = None,
+    unit: UnitChoice = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    cores: int | None = None,
+    executor: Executor | None = None,
+    backend: str | None = None,
+) -> Criteria:
+    """Score every model by every criterion, on one scale and from one fit each.
+
+    Parameters
+    ----------
+    candidates : mapping of str to pymc.Model, bambi.Model, Candidate or Fit
+        Models of the same observations.
+    idata : mapping of str to xarray.DataTree, optional
+        Each model's posterior draws, for LOO and WAIC. A missing log-likelihood is computed from
+        the model, and the trace is left as it is.
+    penalties : str or sequence of str, optional
+        The columns, named as in `compare`. By default ``"aic"``, ``"bic"``, ``"tic"``, ``"nml"``
+        and, given `idata`, ``"loo"`` and ``"waic"``.
+    unit, random_seed, progressbar, cores, executor, backend
+        As in `compare`. The seed matters only where NML is found by Monte Carlo.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Utilities in nats, a row a model and a column a criterion; higher is better. A cell is
+        -inf if its penalty is infinite and NaN if it cannot be computed. The table also has
+
+        - ``best``, each criterion's winner;
+        - ``reasons``, why each such cell is so, and ``notes``, all caveats in plain words;
+        - ``deviance()``, the same table times -2, as journals print it.
+
+    Raises
+    ------
+    IncomparableError
+        If the candidates' scores are not on one scale.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_occam as oc
+    >>> with pm.Model() as fair:
+    ...     y = pm.Binomial("heads", 100, 0.5, observed=41)
+    >>> with pm.Model() as biased:
+    ...     y = pm.Binomial("heads", 100, pm.Beta("p", 1, 1), observed=41)
+    >>> oc.criteria({"fair": fair, "biased": biased}).best.to_dict()
+    {'aic': 'biased', 'bic': 'fair', 'tic': 'biased', 'nml': 'fair'}
+    """
+    names = check_candidates(candidates)
+    if traces := [name for name in names if is_trace(candidates[name])]:
+        raise TypeError(
+            f"Candidate {traces[0]!r} is posterior draws. Give the models as candidates, and their "
+            "traces as idata={name: trace}."
+        )
+    _check_traces(idata, names)
+    keys = _column_names(penalties, names, idata is not None)
+    seed, runner = seed_sequence(random_seed), Runner(cores, executor, progressbar)
+
+    field = prepare(read_all(candidates, backend), None, unit)
+    results = fit_all(field, runner)
+    fits = {name: fit for name, fit in results.items() if isinstance(fit, Fit)}
+    setting, evidence = (
+        Setting(fits, field.units, seed, runner),
+        weigh(field, results, 1, seed, runner),
+    )
+    sampled = [key for key in keys if key in POSTERIOR_PENALTIES]
+    columns = {key: fitted_column(key, evidence, setting) for key in keys if key not in sampled}
+    if sampled and idata is not None:
+        found: dict[str, Draws | str] = dict.fromkeys(names, "`idata` has no trace of this model.")
+        for name, given in idata.items():
+            sample = field.likelihoods[name].sample
+            try:
+                found[name] = as_draws(trace_of_model(candidates[name], sample, given, backend))
+            except OccamError as error:
+                found[name] = str(error)
+        columns |= posterior_columns(sampled, found, setting, unit)
+    k = dict(zip(names, evidence.k.tolist(), strict=True))
+    return Criteria.of({key: columns[key] for key in keys}, k, evidence.notes)
+
+
+def _check_traces(idata: Mapping[str, Any] | None, names: list[str]) -> None:
+    if idata is None:
+        return
+    if is_trace(idata) or not isinstance(idata, Mapping):
+        raise TypeError("idata must map each model's name to its trace, as in {name: trace}.")
+    for name, trace in idata.items():
+        if name not in names:
+            raise ValueError(f"idata has a trace for {name!r}, but the models are {names}.")
+        if not is_trace(trace):
+            raise TypeError(f"idata[{name!r}] must be a DataTree, not {type(trace).__name__}.")
+
+
+def _column_names(
+    penalties: str | Sequence[str] | None, names: list[str], sampled: bool
+) -> list[str]:
+    if penalties is None:
+        return [*_USUAL, *POSTERIOR_PENALTIES * sampled]
+    given = list(penalties) if pd.api.types.is_list_like(penalties) else [penalties]
+    if not given or not all(isinstance(penalty, str) for penalty in given):
+        raise TypeError(f'penalties must be names, as in ["aic", "nml"], not {penalties!r}.')
+    keys = list(dict.fromkeys(str(penalty).lower() for penalty in given))
+    for key in keys:
+        if key not in POSTERIOR_PENALTIES:
+            check_penalty(key, names)
+        elif not sampled:
+            raise ValueError(f"{key!r} needs posterior draws. Pass them as idata={{name: trace}}.")
+    return keys

@@ -1,0 +1,76 @@
+"""Reads what users pass as posterior draws."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_occam.decision.posterior import Draws, is_posterior_penalty
+from pymc_occam.errors import IncomparableError, UnsupportedModelError
+from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.sample import Kind, Sample
+from pymc_occam.model.candidate import Candidate
+from pymc_occam.model.conditional import score_draws
+from pymc_occam.model.traces import Trace, find_variables, group, is_trace, read_trace
+
+
+def are_traces(candidates: Mapping[str, Any], penalty: Any) -> bool:
+    """Whether posterior predictives are to be ranked, once the penalty is known to suit them."""
+    traces = [name for name, candidate in candidates.items() if is_trace(candidate)]
+    others = [name for name in candidates if name not in traces]
+    side_by_side = "To see both side by side, use criteria(models, idata=traces)."
+    if traces and others:
+        raise IncomparableError(
+            f"{traces[0]!r} is posterior draws but {others[0]!r} is not. A posterior predictive "
+            f"and a fitted model are different actions, and are never ranked together. "
+            + side_by_side
+        )
+    if traces and not is_posterior_penalty(penalty):
+        raise ValueError(
+            'Posterior draws are ranked by penalty="loo" or "waic". Any other penalty needs the '
+            f"models themselves. {side_by_side}"
+        )
+    if others and is_posterior_penalty(penalty):
+        raise ValueError(
+            f"penalty={penalty!r} ranks posterior draws, but {others[0]!r} is a "
+            f"{type(candidates[others[0]]).__name__}. Pass the DataTree from pm.sample, after "
+            f"pm.compute_log_likelihood(idata). {side_by_side}"
+        )
+    return bool(traces)
+
+
+def as_draws(trace: Trace) -> Draws:
+    return Draws(trace.sample, trace.log_likelihood, trace.efficiency())
+
+
+def trace_of_model(model: Any, sample: Sample, given: Any, backend: str | None) -> Trace:
+    """A model's trace, scored as the model is. `sample` is the model's."""
+    if isinstance(given, Candidate):
+        return read_trace(given)
+    wanted = [outcome.name for outcome in sample.outcomes]
+    jacobian = sample.log_jacobian[sample.kinds != Kind.MISSING]
+    stored = list(map(str, group(given, "log_likelihood").data_vars))
+    stepwise = any(outcome.given.any() for outcome in sample.outcomes)
+    # PyMC keeps one term for a whole series, from which no step could be left out.
+    if find_variables(wanted, stored) and (isinstance(model, Fit) or not stepwise):
+        scale = jacobian if jacobian.any() else None
+        return read_trace(Candidate(given, var_names=wanted, log_jacobian=scale))
+    if isinstance(model, Fit):
+        raise UnsupportedModelError(
+            f"The trace has no log-likelihood of {wanted}, and a Fit cannot give one. Pass the "
+            "model itself, or call pm.compute_log_likelihood(idata, model=model)."
+        )
+    _check_observed(group(given, "observed_data"), sample)
+    return score_draws(model, given, backend)
+
+
+def _check_observed(observed: xr.Dataset, sample: Sample) -> None:
+    for outcome in sample.outcomes:
+        for name in find_variables([outcome.name], list(map(str, observed.data_vars))):
+            then, now = (x[~np.isnan(x)] for x in (observed[name].values, outcome.values))
+            if then.shape != now.shape or not np.allclose(then, now, rtol=1e-6, atol=0):
+                raise IncomparableError(
+                    f"The trace was sampled with other values of {outcome.name!r} than the model "
+                    "now has. Pass the trace that was sampled from this model and these data."
+                )

@@ -1,0 +1,220 @@
+"""The posterior of F for each observed variable, beside what each model makes of it.
+
+With covariates, a model's distribution function is its average over the observed rows.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.decision.predictive import Predictive
+from pymc_occam.decision.units import Units
+from pymc_occam.dp.process import DirichletProcess
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.sample import Kind, Outcome, Sample
+
+MOST_PANELS = 12
+_GRID = 120
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The posterior mean and variance of F on the grid `x`, and the curves that models have."""
+
+    name: str
+    discrete: bool
+    x: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    curves: dict[str, np.ndarray]
+
+    def band(self, probability: float) -> tuple[np.ndarray, np.ndarray]:
+        """An equal-tailed interval at each point. F(x) is Beta: exactly, unless groups differ."""
+        from scipy.special import betaincinv
+
+        with np.errstate(all="ignore"):
+            weight = self.mean * (1 - self.mean) / self.variance - 1
+            a, b = weight * self.mean, weight * (1 - self.mean)
+        lower, upper = (
+            np.where(
+                self.variance < 1e-30, self.mean, betaincinv(a, b, (1 + side * probability) / 2)
+            )
+            for side in (-1, 1)
+        )
+        return lower, upper
+
+
+@dataclass(frozen=True)
+class Distributions:
+    """`notes` says why a variable or a model's curve is left out."""
+
+    panels: tuple[Distribution, ...]
+    notes: tuple[str, ...]
+
+
+def describe_distributions(
+    units: Units, models: Mapping[str, Predictive], prior: DirichletProcess | None = None
+) -> Distributions:
+    samples = units.alignment.samples
+    prior = prior if prior is not None and prior.concentration else None
+    if prior is not None and prior.base is not None and prior.base.shape:
+        return Distributions((), ("The base measure is over vectors, so F has no single axis.",))
+    # The data are shown on the scale on which the candidates are scored.
+    shown = min(samples, key=lambda name: (_is_indirect(samples[name]), str(name)))
+    entries, notes = units.alignment.entries[shown], []
+    panels: list[Distribution] = []
+    for title, outcome, places in _variables(samples[shown], entries, units.name == "trial"):
+        if len(panels) == MOST_PANELS:
+            notes.append(f"Only the first {MOST_PANELS} observed variables are shown.")
+            break
+        by_trial = units.name == "trial" and outcome.trials is not None
+        describe = _of_trials if by_trial else _of_values
+        panel, curve_of = describe(title, outcome, places, shown, units, prior)
+        panels.append(panel)
+        for name, model in models.items():
+            try:
+                panel.curves[name] = curve_of(name, model)
+            except UnsupportedModelError as error:
+                notes.append(f"{name} has no curve. {error}")
+    if not panels:
+        notes.append("The data cannot be read: they are in a Potential, or not in the traces.")
+    return Distributions(tuple(panels), tuple(dict.fromkeys(notes)))
+
+
+type _Described = tuple[Distribution, Callable[[str, Predictive], np.ndarray]]
+
+
+def _is_indirect(sample: Sample) -> tuple[bool, bool]:
+    return bool((sample.kinds == Kind.UNKNOWN).any()), bool(sample.log_jacobian.any())
+
+
+def _variables(
+    sample: Sample, entries: np.ndarray, by_trial: bool
+) -> Iterator[tuple[str, Outcome, np.ndarray]]:
+    """Each scalar variable, with its aligned position by entry; -1 for an entry not scored."""
+    position = np.full(len(sample.values), -1)
+    position[entries] = np.arange(len(entries))
+    for outcome, places in zip(sample.outcomes, sample.by_outcome(position), strict=True):
+        if (outcome.kinds == Kind.UNKNOWN).any():
+            continue
+        whole = by_trial and outcome.trials is not None
+        if outcome.core_ndim and places.ndim > outcome.core_ndim and not whole:
+            columns = places.reshape(-1, places.shape[-1]).T
+            parts = [(f"{outcome.name}[{i}]", column) for i, column in enumerate(columns)]
+        else:
+            parts = [(outcome.name, places)]
+        yield from ((title, outcome, part) for title, part in parts if (part >= 0).any())
+
+
+def _of_values(
+    title: str,
+    outcome: Outcome,
+    places: np.ndarray,
+    shown: str,
+    units: Units,
+    prior: DirichletProcess | None,
+) -> _Described:
+    samples, entries = units.alignment.samples, units.alignment.entries
+    places = places[places >= 0]
+    own = entries[shown][places]
+    values = samples[shown].values[own]
+    discrete = not (samples[shown].kinds[own] == Kind.DENSITY).any() and not (values % 1).any()
+    x = _grid(values, discrete)
+    mean, variance = _empirical(values, units.of_entry[places], x)
+    if prior is not None:
+        lower, upper = (np.ravel(limit)[:1000] for limit in outcome.censoring or (-np.inf, np.inf))
+        above, at_end = ((x[:, None] >= limit).mean(axis=1) for limit in (lower, upper))
+        base = at_end + (above - at_end) * prior.cdf(x)
+        mean, variance = _with_base(mean, units.counts.sum(), base, prior.concentration)
+
+    def curve_of(name: str, model: Predictive) -> np.ndarray:
+        theirs = entries[name][places]
+        log_slopes = samples[name].log_jacobian[theirs] - samples[shown].log_jacobian[own]
+        if np.allclose(log_slopes, 0):
+            return model.cdf(theirs, x)
+        moved, rising = _transformed(x, values, samples[name].values[theirs], log_slopes)
+        curve, known = np.full(len(x), np.nan), ~np.isnan(moved)
+        curve[known] = model.cdf(theirs, moved[known])
+        return curve if rising else 1 - curve
+
+    return Distribution(title, discrete, x, mean, variance, {}), curve_of
+
+
+def _of_trials(
+    title: str,
+    outcome: Outcome,
+    places: np.ndarray,
+    shown: str,
+    units: Units,
+    prior: DirichletProcess | None,
+) -> _Described:
+    """The outcome of one trial: its category, or 1 for a success and 0 for a failure."""
+    assert outcome.trials is not None
+    places, trials = places.reshape(outcome.trials.size, -1), outcome.trials.ravel()
+    scored = (places >= 0).all(axis=1)
+    places, trials = places[scored], trials[scored]
+
+    def accumulate(counts: np.ndarray) -> np.ndarray:
+        shares = counts / trials.sum()
+        shares = shares if outcome.core_ndim else np.append(1 - shares, shares)
+        return np.clip(np.cumsum([0.0, *shares, 0.0]), 0, 1)
+
+    values = units.alignment.samples[shown].values[units.alignment.entries[shown][places]]
+    mean = accumulate(values.sum(axis=0))
+    x = np.arange(len(mean)) - 1.0
+    # The base spreads its weight over the trials of all variables.
+    c = 0.0 if prior is None else prior.concentration * trials.sum() / units.n
+    mean, variance = _with_base(mean, trials.sum(), mean if prior is None else prior.cdf(x), c)
+
+    def curve_of(name: str, model: Predictive) -> np.ndarray:
+        return accumulate(trials @ model.chances(units.alignment.entries[name][places]))
+
+    return Distribution(f"one trial of {title}", True, x, mean, variance, {}), curve_of
+
+
+def _grid(values: np.ndarray, discrete: bool) -> np.ndarray:
+    """Even steps and the data's own quantiles, leaving out the farthest tails."""
+    steps = np.quantile(values, np.linspace(0.001, 0.999, _GRID), method="inverted_cdf")
+    margin = 1.0 if discrete else 0.08 * (steps[-1] - steps[0]) or 1.0
+    even = np.linspace(steps[0] - margin, steps[-1] + margin, _GRID)
+    return np.union1d(steps, np.round(even) if discrete else even)
+
+
+def _empirical(
+    values: np.ndarray, unit_of: np.ndarray, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The share of the values up to each point, and its variance when units are reweighted."""
+    mean = np.searchsorted(np.sort(values), x, side="right") / len(values)
+    sizes = np.bincount(unit_of)
+    count = np.count_nonzero(sizes)
+    if count == len(values):
+        return mean, mean * (1 - mean) / (count + 1)
+    excess = (np.bincount(unit_of, values <= at) - f * sizes for at, f in zip(x, mean, strict=True))
+    variance = np.array([e @ e for e in excess]) / len(values) ** 2 * count / (count + 1)
+    return mean, variance if count > 1 else np.full(len(x), np.nan)
+
+
+def _with_base(
+    empirical: np.ndarray, n: float, base: np.ndarray, concentration: float
+) -> tuple[np.ndarray, np.ndarray]:
+    mean = (n * empirical + concentration * base) / (n + concentration)
+    return mean, mean * (1 - mean) / (n + concentration + 1)
+
+
+def _transformed(
+    x: np.ndarray, shown: np.ndarray, modelled: np.ndarray, log_slopes: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """g(x) for a model of z = g(y), and whether g rises. It is known only within the data."""
+    from scipy.interpolate import CubicHermiteSpline
+
+    knots, first = np.unique(shown, return_index=True)
+    chords = np.diff(modelled[first]) / np.diff(knots)
+    rising = bool((chords >= 0).all())
+    if not len(chords) or not (rising or (chords <= 0).all()):
+        raise UnsupportedModelError("Its data are not one monotone function of those shown.")
+    # No steeper than thrice the chords beside it, which keeps the cubic monotone.
+    steepest = np.pad(3 * np.abs(chords), 1, mode="edge")
+    slopes = np.minimum(np.exp(log_slopes[first]), np.minimum(steepest[:-1], steepest[1:]))
+    spline = CubicHermiteSpline(knots, modelled[first], slopes if rising else -slopes)
+    return spline(x, extrapolate=False), rising

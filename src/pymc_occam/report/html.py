@@ -1,0 +1,67 @@
+"""Tables and verdicts as HTML, for a notebook or a page. The templates escape all text."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from pymc_occam.decision.ranking import Ranking
+from pymc_occam.report import text
+from pymc_occam.report.criteria import Criteria
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of text, each with whether it is emphasised."""
+
+    caption: str
+    columns: list[str]
+    rows: list[tuple[str, list[tuple[str, bool]]]]
+
+    @classmethod
+    def of(cls, caption: str, cells: pd.DataFrame, strong: np.ndarray | bool = False) -> "Table":
+        marks = np.broadcast_to(strong, cells.shape).tolist()
+        rows = [
+            (str(name), list(zip(row, marked, strict=True)))
+            for name, row, marked in zip(cells.index, cells.to_numpy(), marks, strict=True)
+        ]
+        return cls(caption, [str(column) for column in cells.columns], rows)
+
+
+def ranking_table(ranking: Ranking) -> Table:
+    cells = text.rounded_table(ranking)
+    winner = (np.arange(len(cells)) == 0) & (ranking.best is not None)
+    return Table.of(text.heading(ranking), cells, winner[:, None])
+
+
+def criteria_table(criteria: Criteria) -> Table:
+    caption = f"{criteria.heading}; each criterion's winner is in bold"
+    return Table.of(caption, criteria.map(text.number), criteria.winning())
+
+
+def ranking_view(ranking: Ranking) -> str:
+    table = ranking_table(ranking)
+    return render("view.html", table=table, verdict=text.verdict(ranking), notes=ranking.notes)
+
+
+def criteria_view(criteria: Criteria) -> str:
+    table = criteria_table(criteria)
+    return render("view.html", table=table, verdict=criteria.verdict(), notes=criteria.notes)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("pymc_occam.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -1,0 +1,154 @@
+"""One self-contained page: no script, and nothing fetched."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import matplotlib.pyplot as plt
+import numpy as np
+from arviz_plots import PlotCollection
+
+from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.recovery import Recovery
+from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.report import text
+from pymc_occam.report.criteria import Criteria
+from pymc_occam.report.html import Table, criteria_table, ranking_table, render
+from pymc_occam.report.plots.canvas import Options
+from pymc_occam.report.plots.curves import draw_distributions, draw_sensitivity
+from pymc_occam.report.plots.grids import draw_ranks, draw_recovery
+from pymc_occam.report.plots.ranking import draw_comparison, draw_influence, draw_tradeoff
+from pymc_occam.report.records import FitRecord, Record
+
+_MOST_ESTIMATES = 40
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    caption: str
+    svg: str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    summary: str = ""
+    tables: Sequence[Table] = ()
+    figures: Sequence[Figure] = ()
+    notes: Sequence[str] = ()
+
+
+def as_page(
+    record: Record,
+    title: str,
+    criteria: Criteria | None,
+    sensitivity: Sensitivity | None,
+    recovery: Recovery | None,
+) -> str:
+    ranking, evidence = record.ranking, record.ranking.evidence
+    sections = [] if criteria is None else [_criteria(criteria, ranking)]
+    sections.append(_figures(record))
+    if sensitivity is not None:
+        sections.append(_sensitivity(sensitivity))
+    if recovery is not None:
+        sections.append(_recovery(recovery))
+    fitted = [name for name in ranking.table.index if name in record.fits]
+    return render(
+        "page.html",
+        title=title,
+        verdict=text.verdict(ranking),
+        ranking=ranking_table(ranking),
+        notes=ranking.notes,
+        sections=sections,
+        estimates=[(name, _estimates(record.fits[name])) for name in fitted],
+        facts={
+            "penalty": ranking.penalties.name,
+            "prior": record.prior,
+            "observations": f"{evidence.n:,}",
+            "unit": f"{evidence.unit} ({evidence.units.counts.sum():,.0f} of them)",
+            "draws": len(evidence.draws),
+            "random_seed": evidence.seed,
+            **record.versions,
+        },
+    )
+
+
+def _figures(record: Record) -> Section:
+    ranking, figures = record.ranking, []
+    finite = np.isfinite(ranking.table["utility"]).sum()
+    if finite:
+        caption = "Each model's gap to the best, with its posterior intervals."
+        figures.append(_figure("The comparison", caption, partial(draw_comparison, ranking)))
+    if np.isfinite(ranking.table["log_score"]).any():
+        caption = "A model gains by fit and pays by complexity. None lies above the dashed line."
+        figures.append(_figure("Fit against penalty", caption, partial(draw_tradeoff, ranking)))
+    if record.distributions.panels:
+        caption = (
+            "The band is what the data say of the true distribution function, point by point. A "
+            "curve that leaves it shows where that model misses."
+        )
+        draw = partial(draw_distributions, record.distributions.panels, list(ranking.table.index))
+        figures.append(_figure("The data and the models", caption, draw))
+    if finite > 1 and ranking.evidence.has_uncertainty:
+        caption = "If a few points stand far from the rest, the gap rests on them."
+        figures.append(_figure("What drives the gap", caption, partial(draw_influence, ranking)))
+    return Section("Figures", figures=figures, notes=record.distributions.notes)
+
+
+def _criteria(given: Criteria, ranking: Ranking) -> Section:
+    utility = ranking.table["utility"].to_dict()
+    if set(given.index) != set(utility):
+        raise ValueError(
+            f"criteria has the models {list(given.index)}, but the comparison has {list(utility)}."
+        )
+    table = Criteria.viewing(given.utilities().iloc[[list(given.index).index(x) for x in utility]])
+    table.attrs = given.attrs | {"scale": "utility"}
+    ours = np.array(list(utility.values()))
+    if not any(np.allclose(x, ours, rtol=0, atol=1e-5, equal_nan=True) for x in table.to_numpy().T):
+        table.insert(0, "this ranking", ours)
+    caption = "The rank of each model, and its gap to that criterion's best, in nats."
+    return Section(
+        "Every criterion",
+        table.verdict(),
+        [criteria_table(table), criteria_table(table.deviance())],
+        [_figure("Ranks", caption, partial(draw_ranks, table))],
+        [note for note in table.notes if note not in ranking.notes],
+    )
+
+
+def _sensitivity(result: Sensitivity) -> Section:
+    switches = [
+        f"The winner changes from {before} to {after} at a concentration of {at:.4g}."
+        for at, before, after in result.switches[["concentration", "before", "after"]].to_numpy()
+    ]
+    caption = "The concentration is the number of observations that the prior is worth."
+    figure = _figure("Sensitivity", caption, partial(draw_sensitivity, result))
+    return Section("The weight of the prior", " ".join(switches), [], [figure], result.notes)
+
+
+def _recovery(result: Recovery) -> Section:
+    caption = "Data are simulated from each fitted model. A good penalty fills the diagonal."
+    figure = _figure("Recovery", caption, partial(draw_recovery, result))
+    return Section("Whether the models can be told apart", "", [], [figure], result.notes)
+
+
+def _estimates(fit: FitRecord) -> Table:
+    summary = fit.summary()
+    cut = len(summary) > _MOST_ESTIMATES
+    caption = f"The first {_MOST_ESTIMATES} of {len(summary):,}" if cut else ""
+    return Table.of(caption, summary.head(_MOST_ESTIMATES).map("{:.4g}".format))
+
+
+def _figure(title: str, caption: str, draw: Callable[[Options], PlotCollection]) -> Figure:
+    """Drawn apart from the user's style and figures. The browser sets the text, in any script."""
+    settings = {"svg.fonttype": "none", "svg.hashsalt": title}
+    with plt.style.context(["default", settings]), plt.ioff(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = draw(Options("matplotlib")).get_viz("figure")
+        plt.close(figure)
+        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return Figure(title, caption, base64.b64encode(image.getvalue()).decode())

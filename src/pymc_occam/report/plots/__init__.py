@@ -1,0 +1,1 @@
+"""Figures on arviz-plots, drawn alike by matplotlib, Bokeh and Plotly."""

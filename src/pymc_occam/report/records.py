@@ -1,0 +1,128 @@
+"""What is kept of a comparison once its models are gone."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import cast
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_occam.decision.distribution import Distributions
+from pymc_occam.decision.penalties import (
+    COUNTING,
+    Penalties,
+    PenaltyChoice,
+    Setting,
+    by_count,
+    compute_penalties,
+)
+from pymc_occam.decision.ranking import Ranking
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.space import Variable, element_labels
+
+_PACKAGES = ("pymc-occam", "pymc", "pytensor", "arviz-stats", "numpy", "scipy")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FitRecord:
+    """A `Fit` as plain data: the same statistics, estimates and summary, but no model.
+
+    Attributes
+    ----------
+    errors : xarray.Dataset
+        The standard error of each element of `estimate`.
+    parameters : tuple of str
+        The variables of `estimate` that are not Deterministics.
+    """
+
+    log_likelihood: float
+    log_score: float
+    k: int
+    n: int
+    aic: float
+    bic: float
+    status: str
+    notes: tuple[str, ...]
+    parameters: tuple[str, ...]
+    estimate: xr.Dataset
+    errors: xr.Dataset
+    pointwise: xr.DataArray
+
+    @classmethod
+    def of(cls, fit: Fit) -> "FitRecord":
+        variables = fit.likelihood.space.variables
+        flat = fit.summary([v.name for v in variables])["se"].to_numpy()
+        ends = np.cumsum([fit.estimate[v.name].size for v in variables], dtype=int)
+        pieces = zip(variables, np.split(flat, ends), strict=False)
+        return cls(
+            log_likelihood=fit.log_likelihood,
+            log_score=fit.log_score,
+            k=int(fit.k),
+            n=int(fit.n),
+            aic=float(fit.aic),
+            bic=float(fit.bic),
+            status=str(fit.status),
+            notes=fit.notes,
+            parameters=tuple(v.name for v in variables if not v.derived),
+            estimate=fit.estimate,
+            errors=fit.estimate.copy(data={v.name: x.reshape(v.shape) for v, x in pieces}),
+            pointwise=fit.pointwise,
+        )
+
+    def summary(self, var_names: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Estimates and their standard errors, a row an element, as in `Fit.summary`."""
+        var_names = self.parameters if var_names is None else var_names
+        names = [var_names] if isinstance(var_names, str) else list(var_names)
+        if unknown := [name for name in names if name not in self.estimate.data_vars]:
+            raise ValueError(f"No variable {unknown[0]!r}; the fit has {list(self.estimate)}.")
+        coords = {str(dim): labels.values for dim, labels in self.estimate.coords.items()}
+        variables = [
+            Variable(name, tuple(map(str, self.estimate[name].dims)), self.estimate[name].shape)
+            for name in names
+        ]
+        return pd.DataFrame(
+            {
+                column: [x for name in names for x in source[name].values.ravel()]
+                for column, source in (("estimate", self.estimate), ("se", self.errors))
+            },
+            index=[label for variable in variables for label in element_labels(variable, coords)],
+            dtype=float,
+        )
+
+    # A record prints as the fit that it was made from.
+    __repr__ = Fit.__repr__
+
+
+def _current_versions() -> dict[str, str]:
+    return {name: version(name) for name in _PACKAGES} | {"python": platform.python_version()}
+
+
+@dataclass(frozen=True)
+class Record:
+    """A whole comparison as plain data. `prior` describes the Dirichlet process in words."""
+
+    ranking: Ranking
+    fits: Mapping[str, FitRecord]
+    distributions: Distributions
+    prior: str = "Bayesian bootstrap"
+    versions: Mapping[str, str] = field(default_factory=_current_versions)
+
+    def penalties(self, penalty: PenaltyChoice) -> Penalties:
+        """The penalties that were saved, or any that the fits' figures are enough for."""
+        if not isinstance(penalty, str):
+            # The user's own penalties read nothing of a setting but its fits.
+            return compute_penalties(penalty, cast(Setting, self))
+        name, n = penalty.lower(), self.ranking.evidence.n
+        if name == self.ranking.penalties.name:
+            return self.ranking.penalties
+        if name not in COUNTING:
+            raise UnsupportedModelError(
+                f"The penalty {name!r} needs the models, which a saved comparison does not hold. "
+                f"Use one of {', '.join(map(repr, COUNTING))}, a function or a mapping; or call "
+                "compare on the models again."
+            )
+        return Penalties(name, {x: by_count(name, fit.k, n) for x, fit in self.fits.items()})

@@ -1,0 +1,181 @@
+"""A comparison as a DataTree of plain arrays and JSON, which netCDF and Zarr can hold.
+
+Models are stored by position, because their names may be anything. The groups ``table`` and
+``draws`` are for other readers: they are computed again from the evidence when a file is opened.
+"""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_occam.decision.distribution import Distribution, Distributions
+from pymc_occam.decision.evidence import Atoms, Evidence, PosteriorScores
+from pymc_occam.decision.penalties import Penalties, Penalty
+from pymc_occam.decision.ranking import Ranking
+from pymc_occam.report.labels import from_json, object_array, packed, to_json, unpacked
+from pymc_occam.report.records import FitRecord, Record
+
+FORMAT = "pymc-occam comparison"
+FORMAT_VERSION = 1
+
+_FACTS = ("names", "status", "n", "unit", "seed", "notes")
+_BY_MODEL = ("log_score", "log_score_error", "k")
+_BY_UNIT = ("lppd", "p_loo", "pareto_k", "p_waic")
+_FIT_ARRAYS = ("estimate", "errors", "pointwise")
+
+
+def write_tree(record: Record) -> xr.DataTree:
+    ranking, evidence = record.ranking, record.ranking.evidence
+    names, penalties = evidence.names, ranking.penalties
+    if len(set(from_json(to_json(names)))) < len(names):
+        raise ValueError("Two models' names have the same text. Name the models with strings.")
+    groups = _write_evidence(evidence)
+    groups["evidence"].attrs["penalties"] = to_json(
+        {
+            "name": penalties.name,
+            "by_model": [(name, asdict(penalty)) for name, penalty in penalties.by_model.items()],
+            "notes": penalties.notes,
+        }
+    )
+    for name, fit in record.fits.items():
+        groups |= _write_fit(fit, f"fits/model_{names.index(name)}")
+    groups["distributions"] = xr.Dataset(attrs={"notes": to_json(record.distributions.notes)})
+    for i, panel in enumerate(record.distributions.panels):
+        groups[f"distributions/variable_{i}"] = _write_panel(panel, names)
+
+    shown = {"model": object_array(map(str, ranking.table.index))}
+    groups["table"] = xr.Dataset(
+        {name: ("model", column.to_numpy(copy=True)) for name, column in ranking.table.items()},
+        shown,
+    )
+    groups["draws"] = ranking.draws.copy().assign_coords(shown).to_dataset()
+    groups["/"] = xr.Dataset(
+        attrs={
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "prior": record.prior,
+            "versions": to_json(dict(record.versions)),
+        }
+    )
+    return xr.DataTree.from_dict(groups)
+
+
+def read_tree(tree: xr.DataTree) -> Record:
+    if tree.attrs.get("format") != FORMAT:
+        raise ValueError(
+            "This DataTree is not a saved comparison: those come from Comparison.to_datatree(). "
+            'To rank posterior draws, use compare(traces, penalty="loo").'
+        )
+    if (found := int(tree.attrs.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
+        raise ValueError(
+            f"This comparison was saved in format version {found}, but this pymc-occam reads "
+            f"versions up to {FORMAT_VERSION}. Upgrade pymc-occam to open it."
+        )
+    try:
+        return _read_record(tree)
+    except KeyError as error:
+        raise ValueError(
+            f"This saved comparison is incomplete ({error.args[0]}). Save the whole tree, and "
+            "open it with xarray.open_datatree."
+        ) from error
+
+
+def _read_record(tree: xr.DataTree) -> Record:
+    evidence = _read_evidence(tree)
+    stored = from_json(tree["evidence"].attrs["penalties"])
+    by_model = {name: Penalty(**penalty) for name, penalty in stored["by_model"]}
+    fits = {
+        name: _read_fit(tree, f"fits/model_{i}")
+        for i, name in enumerate(evidence.names)
+        if evidence.posterior is None and evidence.status[i] != "failed"
+    }
+    panels = [
+        _read_panel(_group(tree, f"distributions/variable_{i}"), evidence.names)
+        for i in range(len(tree["distributions"].children))
+    ]
+    return Record(
+        Ranking(evidence, Penalties(stored["name"], by_model, stored["notes"])),
+        fits,
+        Distributions(tuple(panels), from_json(tree["distributions"].attrs["notes"])),
+        str(tree.attrs["prior"]),
+        from_json(tree.attrs["versions"]),
+    )
+
+
+def _group(tree: xr.DataTree, path: str) -> xr.Dataset:
+    """In memory, and sharing none of it with the tree."""
+    dataset = tree[path].to_dataset()
+    return unpacked(dataset).assign_attrs(dataset.attrs)
+
+
+def _write_evidence(evidence: Evidence) -> dict[str, xr.Dataset]:
+    arrays: dict[str, Any] = {name: ("model", getattr(evidence, name)) for name in _BY_MODEL}
+    arrays |= {name: ("model", values) for name, values in evidence.diagnostics.items()}
+    arrays |= {"draws": (("draw", "model"), evidence.draws), "labels": ("unit", evidence.labels)}
+    for dim, atoms in (("unit", evidence.units), ("prior", evidence.prior)):
+        if atoms is not None:
+            arrays[f"{dim}_scores"] = ((dim, "model"), atoms.scores)
+            arrays[f"{dim}_counts"] = (dim, atoms.counts)
+    if evidence.posterior is not None:
+        arrays |= {x: (("unit", "model"), getattr(evidence.posterior, x)) for x in _BY_UNIT}
+        arrays["samples"] = ("model", evidence.posterior.samples)
+    facts = {name: getattr(evidence, name) for name in _FACTS}
+    attrs = {"facts": to_json(facts), "diagnostics": to_json(list(evidence.diagnostics))}
+    return {"evidence": packed(xr.Dataset(arrays)).assign_attrs(attrs)}
+
+
+def _read_evidence(tree: xr.DataTree) -> Evidence:
+    dataset = _group(tree, "evidence")
+    arrays: dict[str, Any] = {str(name): array.values for name, array in dataset.items()}
+    prior, posterior = None, None
+    if "prior_scores" in arrays:
+        prior = Atoms(arrays["prior_scores"], arrays["prior_counts"])
+    if "samples" in arrays:
+        posterior = PosteriorScores(**{name: arrays[name] for name in (*_BY_UNIT, "samples")})
+    return Evidence(
+        **from_json(dataset.attrs["facts"]),
+        **{name: arrays[name] for name in (*_BY_MODEL, "draws", "labels")},
+        units=Atoms(arrays["unit_scores"], arrays["unit_counts"]),
+        prior=prior,
+        posterior=posterior,
+        diagnostics={name: arrays[name] for name in from_json(dataset.attrs["diagnostics"])},
+    )
+
+
+def _write_fit(fit: FitRecord, path: str) -> dict[str, xr.Dataset]:
+    facts = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in _FIT_ARRAYS}
+    # Some file formats forget the order of the variables.
+    attrs = {"facts": to_json(facts), "variables": to_json(list(fit.estimate.data_vars))}
+    return {
+        path: xr.Dataset(attrs=attrs),
+        f"{path}/estimate": packed(fit.estimate),
+        f"{path}/errors": packed(fit.errors),
+        f"{path}/pointwise": packed(fit.pointwise.to_dataset(name="log_likelihood")),
+    }
+
+
+def _read_fit(tree: xr.DataTree, path: str) -> FitRecord:
+    attrs = tree[path].attrs
+    order = from_json(attrs["variables"])
+    return FitRecord(
+        **from_json(attrs["facts"]),
+        estimate=_group(tree, f"{path}/estimate")[order],
+        errors=_group(tree, f"{path}/errors")[order],
+        pointwise=_group(tree, f"{path}/pointwise")["log_likelihood"],
+    )
+
+
+def _write_panel(panel: Distribution, names: tuple[str, ...]) -> xr.Dataset:
+    arrays = {"x": panel.x, "mean": panel.mean, "variance": panel.variance}
+    arrays |= {f"model_{names.index(name)}": curve for name, curve in panel.curves.items()}
+    dataset = xr.Dataset({name: ("point", values) for name, values in arrays.items()})
+    return packed(dataset).assign_attrs(facts=to_json([panel.name, panel.discrete]))
+
+
+def _read_panel(dataset: xr.Dataset, names: tuple[str, ...]) -> Distribution:
+    arrays: dict[Any, np.ndarray] = {name: array.values for name, array in dataset.items()}
+    curves = {name: arrays[key] for i, name in enumerate(names) if (key := f"model_{i}") in arrays}
+    name, discrete = from_json(dataset.attrs["facts"])
+    return Distribution(name, discrete, arrays["x"], arrays["mean"], arrays["variance"], curves)
