@@ -8,7 +8,8 @@ import pymc as pm
 from pymc_occam.errors import naming
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.model.read import read_likelihood
+from pymc_occam.model.chains import read_chain_likelihood, remember_chain
+from pymc_occam.model.read import BACKENDS, read_likelihood
 
 
 def check_candidates(candidates: Mapping[str, Any]) -> list[str]:
@@ -32,7 +33,11 @@ def read_one(
             raise ValueError("initvals needs the model itself, not an earlier Fit.")
         return model
     model = pm.modelcontext(None) if model is None else model
-    return read_likelihood(model, initvals=initvals, backend=backend)
+    if backend in (None, *BACKENDS) and (chain := read_chain_likelihood(model)):
+        return chain
+    likelihood = read_likelihood(model, initvals=initvals, backend=backend)
+    remember_chain(model, likelihood)
+    return likelihood
 
 
 def read_all(candidates: Mapping[str, Any], backend: str | None) -> dict[str, Likelihood | Fit]:

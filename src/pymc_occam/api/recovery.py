@@ -1,5 +1,106 @@
-"""The recovery of a decision."""
+"""How often each penalty finds the model that made the data."""
 
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from numbers import Real
+from typing import Any
+
+from pymc_occam.api.candidates import check_candidates, read_all
+from pymc_occam.decision.penalties import COUNTING, PenaltyChoice, Setting, check_penalty
 from pymc_occam.decision.recovery import Recovery
+from pymc_occam.decision.simulation import recover
+from pymc_occam.decision.switches import NORMALISERS
+from pymc_occam.decision.weigh import fit_all, prepare
+from pymc_occam.errors import FitError
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
 
-__all__ = ["Recovery"]
+__all__ = ["Recovery", "recovery"]
+
+
+def recovery(
+    candidates: Mapping[str, Any],
+    *,
+    penalties: PenaltyChoice | Sequence[PenaltyChoice] | Mapping[str, PenaltyChoice] = (
+        "aic",
+        "bic",
+    ),
+    draws: int = 1000,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    cores: int | None = None,
+    executor: Executor | None = None,
+    backend: str | None = None,
+) -> Recovery:
+    """Simulate from each fitted candidate, refit them all, and count which one is chosen.
+
+    Covariates, numbers of trials, censoring limits and missing rows stay as they are. Markov
+    chains make whole new sequences from the observed first states.
+
+    Parameters
+    ----------
+    candidates : mapping of str to pymc.Model, bambi.Model, Candidate or Fit
+        Each is simulated at its maximum-likelihood estimate.
+    penalties : penalty, sequence of penalties, or mapping from label to penalty
+        Each is ``"none"``, ``"aic"``, ``"aicc"``, ``"bic"``, ``"nml"`` or ``"fia"``, a mapping
+        from model name to nats, or a function of a `Fit`, which is called once on the real fit.
+    draws : int, default 1000
+        The number of data sets from each candidate.
+    random_seed, progressbar, cores, executor, backend
+        As in `compare`.
+
+    Returns
+    -------
+    Recovery
+
+    Raises
+    ------
+    UnsupportedModelError
+        If data cannot be simulated from a candidate.
+    FitError
+        If a candidate cannot be fitted to the real data.
+
+    Examples
+    --------
+    >>> import pymc_occam as oc
+    >>> days = "ssssrrrsssssrrrrssssssrrrsssrrrr" * 4
+    >>> chains = {"iid": oc.categorical(days), "markov": oc.markov_chain(days)}
+    >>> result = oc.recovery(chains, penalties="bic", random_seed=1)
+    >>> bool(result.confusion.sel(penalty="bic", true="markov", chosen="markov") > 0.99)
+    True
+    """
+    labelled = _read_penalties(penalties, check_candidates(candidates))
+    draws, seed = check_draws(draws), seed_sequence(random_seed)
+    runner = Runner(cores, executor, progressbar)
+
+    field, fits = prepare(read_all(candidates, backend)), {}
+    for name, fit in fit_all(field, runner).items():
+        if isinstance(fit, FitError):
+            raise FitError(f"Model {name!r} has no estimate to simulate from. {fit}") from fit
+        fits[name] = fit
+    return recover(Setting(fits, field.units, seed, runner), labelled, draws)
+
+
+def _read_penalties(penalties: Any, names: list[str]) -> dict[str, PenaltyChoice]:
+    in_nats = isinstance(penalties, Mapping) and any(
+        isinstance(x, Real) for x in penalties.values()
+    )
+    if in_nats or isinstance(penalties, str) or not isinstance(penalties, Sequence | Mapping):
+        penalties = [penalties]
+    if isinstance(penalties, Mapping):
+        labelled = dict(penalties)
+    else:
+        labelled = {}
+        for penalty in penalties:
+            label = penalty.lower() if isinstance(penalty, str) else "custom"
+            taken = label in labelled and not isinstance(penalty, str)
+            labelled[f"{label} {len(labelled) + 1}" if taken else label] = penalty
+    if not labelled:
+        raise ValueError('penalties is empty. Give at least one, such as "aic".')
+    for penalty in labelled.values():
+        check_penalty(penalty, names)
+        if isinstance(penalty, str) and penalty.lower() not in (*COUNTING, *NORMALISERS):
+            raise ValueError(
+                f"The penalty {penalty!r} changes with each data set, and recovery does not "
+                f"compute it again. Use {', '.join(map(repr, (*COUNTING, *NORMALISERS)))}."
+            )
+    return labelled

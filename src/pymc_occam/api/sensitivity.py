@@ -1,5 +1,87 @@
-"""The sensitivity of a decision."""
+"""How the decision depends on the weight of the prior."""
 
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_occam.api.candidates import check_candidates, read_all
+from pymc_occam.api.process import DirichletProcess
+from pymc_occam.decision.penalties import PenaltyChoice, check_penalty
 from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.switches import Path
+from pymc_occam.decision.units import UnitChoice
+from pymc_occam.decision.weigh import check_prior, prepare
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
 
-__all__ = ["Sensitivity"]
+__all__ = ["Sensitivity", "sensitivity"]
+
+
+def sensitivity(
+    candidates: Mapping[str, Any],
+    base: Any,
+    concentrations: ArrayLike | None = None,
+    *,
+    penalty: PenaltyChoice = "aic",
+    unit: UnitChoice = None,
+    draws: int = 4000,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    cores: int | None = None,
+    executor: Executor | None = None,
+    backend: str | None = None,
+) -> Sensitivity:
+    """Compare models under DP(c, base) for many c, and find where the winner changes.
+
+    Parameters
+    ----------
+    candidates : mapping of str to pymc.Model, bambi.Model, Candidate or Fit
+    base
+        The prior's base measure, as in `DirichletProcess`; or a process, whose base is used.
+    concentrations : array_like, optional
+        The values of c. By default, 0 and nine values from n / 100 to 100 n. A winner that both
+        comes and goes between two neighbours with the same winner is not seen.
+    penalty, unit, draws, random_seed, progressbar, cores, executor, backend
+        As in `compare`, which gives the same figures at each c for the same seed.
+
+    Returns
+    -------
+    Sensitivity
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_occam as oc
+    >>> with pm.Model() as fair:
+    ...     y = pm.Binomial("heads", 20, 0.5, observed=16)
+    >>> with pm.Model() as biased:
+    ...     y = pm.Binomial("heads", 20, pm.Beta("p", 1, 1), observed=16)
+    >>> result = oc.sensitivity({"fair": fair, "biased": biased}, pm.Bernoulli.dist(0.5), [0, 50])
+    >>> list(result.best), round(float(result.switches["concentration"][0]), 2)
+    (['biased', 'fair'], 18.27)
+    """
+    check_penalty(penalty, check_candidates(candidates))
+    if isinstance(base, DirichletProcess):
+        check_prior(base)
+        base = base.base
+    prior = DirichletProcess(1, base)
+    grid = None if concentrations is None else _read_grid(concentrations)
+    draws, seed = check_draws(draws), seed_sequence(random_seed)
+    runner = Runner(cores, executor, progressbar)
+
+    field = prepare(read_all(candidates, backend), prior, unit)
+    grid = grid or [0.0, *(field.units.counts.sum() * np.logspace(-2, 2, 9)).tolist()]
+    return Path(field, penalty, seed, runner).follow(grid, draws)
+
+
+def _read_grid(concentrations: ArrayLike) -> list[float]:
+    values = np.atleast_1d(concentrations)
+    if values.dtype.kind not in "iuf" or values.ndim > 1:
+        raise TypeError(f"concentrations must be a list of numbers, not {concentrations!r}.")
+    if not (values.size and np.isfinite(values).all() and (values >= 0).all()):
+        raise ValueError(
+            f"concentrations must be one or more finite numbers, at least 0, not {concentrations!r}."
+        )
+    return np.unique(values).astype(float).tolist()

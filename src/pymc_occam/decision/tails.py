@@ -24,8 +24,8 @@ def finite_start(
     as_data: Callable[[np.ndarray], Data],
 ) -> np.ndarray | None:
     """A point at which the expected score is finite, or None if the tails forbid any."""
-    rng = np.random.default_rng(0)
-    points = np.vstack([likelihood.space.start, likelihood.prior_draws(8, rng)])
+    space, rng = likelihood.space, np.random.default_rng(0)
+    points = np.vstack([space.start, likelihood.prior_draws(8, rng)])
     used = likelihood.sample.counts > 0
 
     def scores(theta: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -46,24 +46,32 @@ def finite_start(
             f"The support of {walls.edges[0]!r} ends at a parameter, but the base measure has no "
             "such end, so the model gives part of it zero density. Use a bounded base."
         )
+    # A shape that is finite only when small, such as a Weibull's, may escape the priors' draws.
+    shrunk = np.where(space.continuous & (space.lower == 0), points[0] * [[0.3], [0.03]], points[0])
+    points = np.vstack([points, shrunk])
     valid = points[np.isfinite(likelihood.log_likelihood(points))]
+    far = None
+    if measure.exact and not measure.shape and measure.atoms is None:
+        far, masses = tail_points(measure)
+    diverges = far is not None
     for attempt, theta in enumerate(valid if len(valid) else points[:1]):
-        at_nodes = scores(theta, nodes.values)
+        if not attempt or (far is None and nodes.sampled):
+            at_nodes = scores(theta, nodes.values)
         if not attempt:
             _refuse_zero_density(measure, likelihood, at_nodes, partial(scores, theta))
-        if measure.exact and not measure.shape and measure.atoms is None:
-            far, masses = tail_points(measure)
-            loss = -scores(theta, far.ravel()).min(axis=1).reshape(far.shape) * masses[:, None]
-            if np.all((loss[1] < 1e-9) | (loss[1] < 1e-2 * loss[0])) and np.isfinite(loss).all():
+        if far is not None:
+            near, beyond = -scores(theta, far.ravel()).min(axis=1).reshape(far.shape) * masses
+            if np.all(np.isfinite(near) & ((beyond < 1e-9) | (beyond < 1e-2 * near))):
                 return theta
+            diverges &= bool(np.any(~(beyond < 0.9 * near) & ~(beyond < 1e-9)))
         elif not nodes.sampled or _tail_index(-at_nodes.ravel()) < 0.75:
             return theta
-    if measure.exact and not measure.shape:
+    if diverges:
         return None
     raise FitError(
-        "The log scores of the base measure's draws are so heavy-tailed that their mean may be "
-        "-inf. Use a base with lighter tails: in a prior predictive, avoid Cauchy and other very "
-        "wide priors."
+        "The log scores under the base measure are so heavy-tailed that their mean cannot be "
+        "computed, and may be -inf. Use a base with lighter tails: in a prior predictive, avoid "
+        "Cauchy and other very wide priors."
     )
 
 

@@ -1,20 +1,21 @@
 """Fits the candidates to the same observations, and gathers their evidence."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_occam.decision.align import align
 from pymc_occam.decision.evidence import Atoms, Evidence, draw_log_scores
-from pymc_occam.decision.informed import Base, Imagined, fit_informed, imagine
+from pymc_occam.decision.informed import Base, imagine
+from pymc_occam.decision.steps import on_same_steps
 from pymc_occam.decision.tails import HEAVY_TAILS
-from pymc_occam.decision.units import UnitChoice, Units, find_units
+from pymc_occam.decision.units import UnitChoice, Units
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import FitError, naming
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.optimum import Status
 from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.transitions import ChainFit, ChainLikelihood
 from pymc_occam.runtime import Runner
 
 
@@ -43,24 +44,27 @@ def prepare(
     prior: DirichletProcess | None = None,
     unit: UnitChoice = None,
 ) -> Field:
-    concentration = check_prior(prior)
+    check_prior(prior)
     given = {name: x.likelihood if isinstance(x, Fit) else x for name, x in candidates.items()}
-    units = find_units(align({name: x.sample for name, x in given.items()}), unit)
+    read, units = on_same_steps(given, unit)
     likelihoods = {
-        name: given[name] if sample is given[name].sample else given[name].with_sample(sample)
+        name: read[name] if sample is read[name].sample else read[name].with_sample(sample)
         for name, sample in units.alignment.samples.items()
     }
-    base = None
-    if concentration > 0:
-        assert prior is not None
-        assert prior.base is not None
-        base = imagine(prior.base, likelihoods, units)
     fitted = {
         name: x
         for name, x in candidates.items()
         if isinstance(x, Fit) and x.optimum.likelihood is likelihoods[name]
     }
-    return Field(likelihoods, units, concentration, base, fitted)
+    return under(Field(likelihoods, units, 0.0, None, fitted), prior)
+
+
+def under(field: Field, prior: DirichletProcess | None, budget: int | None = None) -> Field:
+    """The field with a prior's base laid over it, on about `budget` atoms if that is given."""
+    if prior is None or prior.base is None or not prior.concentration:
+        return field
+    base = imagine(prior.base, field.likelihoods, field.units, budget)
+    return replace(field, concentration=prior.concentration, base=base)
 
 
 def check_prior(prior: DirichletProcess | None) -> float:
@@ -88,8 +92,8 @@ def fit_all(
         if name in field.fitted and not informed:
             results[name] = field.fitted[name]
         else:
-            imagined = field.base.imagined[name] if field.base and informed else None
-            jobs[name] = (name, likelihood, imagined, (starts or {}).get(name))
+            base = field.base.of(name) if field.base and informed else None
+            jobs[name] = (name, likelihood, base, (starts or {}).get(name))
     done = runner.map(_fit_one, field.concentration, jobs.values(), description="Fitting")
     results |= dict(zip(jobs, done, strict=True))
     return {name: results[name] for name in field.likelihoods}
@@ -127,9 +131,8 @@ def weigh(
             log_score[i] = -np.inf
             notes.append(f"{name}: {HEAVY_TAILS}")
         elif base is not None:
-            imagined[:, i] = base.imagined[name].scores(fit, len(base.masses))
-            share = field.concentration / (field.concentration + units.n)
-            error[i] = units.n * share * base.error(imagined[:, i])
+            imagined[:, i] = base.scores(name, fit.optimum)
+            error[i] = base.error(imagined[:, i], field.concentration)
     prior = None
     if base is not None:
         prior = Atoms(imagined[base.masses > 0], field.concentration * base.masses[base.masses > 0])
@@ -155,13 +158,16 @@ def weigh(
 
 
 def _fit_one(
-    concentration: float, job: tuple[str, Likelihood, Imagined | None, np.ndarray | None]
+    concentration: float, job: tuple[str, Likelihood, Base | None, np.ndarray | None]
 ) -> Fit | FitError:
-    name, likelihood, imagined, start = job
+    name, likelihood, base, start = job
     with naming(name):
         try:
-            if imagined is None:
-                return Fit.of(likelihood, start)
-            return fit_informed(likelihood, imagined, concentration, start)
+            kind = ChainFit if isinstance(likelihood, ChainLikelihood) else Fit
+            if base is None:
+                return kind.of(likelihood, start)
+            start = base.imagined[name].start if start is None else start
+            fit = kind.of(likelihood, start, base.target(name, likelihood, concentration))
+            return base.with_error_note(name, fit, concentration)
         except FitError as error:
             return error

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import ndtri
 
 from pymc_occam.dp.finite import FiniteMeasure
 from pymc_occam.likelihood.measure import (
@@ -85,6 +86,9 @@ class Univariate(BaseMeasure):
             return self._distribution.rvs(size=(size, *self.shape), random_state=rng)
         return self._distribution.sample((size,), rng=rng)
 
+    def from_uniform(self, levels: np.ndarray) -> np.ndarray:
+        return np.asarray(self._method("ppf", "icdf")(levels.reshape(-1, *self.shape)))
+
     def cdf(self, x: ArrayLike) -> np.ndarray:
         points, layout = as_points(self._on_lattice(x), self.shape)
         components = self._distribution.cdf(points)
@@ -139,6 +143,12 @@ class Multivariate(SimulatedMeasure):
 
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         return np.reshape(self._distribution.rvs(size=size, random_state=rng), (size, *self.shape))
+
+    def from_uniform(self, levels: np.ndarray) -> np.ndarray | None:
+        if repr(self) != "multivariate_normal":
+            return None
+        variances, axes = np.linalg.eigh(self._distribution.cov)
+        return self._distribution.mean + ndtri(levels) * np.sqrt(variances.clip(0)) @ axes.T
 
     def cdf(self, x: ArrayLike) -> np.ndarray:
         if not hasattr(self._distribution, "cdf"):

@@ -1,12 +1,16 @@
 """A likelihood with further weighted data sets: n + c times the expected log score under F_n."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from pymc_occam.likelihood.frequencies import Table
+from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Differentiable, Likelihood, Walls, select, select_data
 from pymc_occam.likelihood.sample import Data
+from pymc_occam.likelihood.transitions import ChainLikelihood
 
 
 class Augmented(Likelihood):
@@ -14,12 +18,17 @@ class Augmented(Likelihood):
 
     Parameters
     ----------
-    counts
-        (data sets, terms): the weight of each further term.
+    counts, offsets
+        (data sets, terms): the weight of each further term, and its weighted constant.
     """
 
     def __init__(
-        self, original: Likelihood, extra: Data, counts: np.ndarray, concentration: float
+        self,
+        original: Likelihood,
+        extra: Data,
+        counts: np.ndarray,
+        offsets: np.ndarray,
+        concentration: float,
     ) -> None:
         self.original, self.extra, self.concentration = original, extra, concentration
         self.space, sample = original.space, original.sample
@@ -27,11 +36,33 @@ class Augmented(Likelihood):
             sample,
             term_keys=np.tile(sample.term_keys, 1 + len(counts)),
             counts=np.append(sample.counts, counts),
-            offsets=np.append(sample.offsets, np.zeros(counts.size)),
+            offsets=np.append(sample.offsets, offsets),
         )
         self.terms = _OnEach(original.terms, original, extra)
         self.width = original.width * (1 + len(counts))
         self.smooth, self.unimodal, self.mixes = original.smooth, original.unimodal, original.mixes
+        self.table: Table | None = None
+        if isinstance(original, ChainLikelihood):
+            cells = np.append(original.table.cells, original.table_on(extra).cells)
+            self.table = replace(original.table, cells=cells[None])
+
+    def known_optimum(self) -> Optimum | None:
+        return None if self.table is None else self.table.optimum(self)
+
+    def hessian(
+        self, theta: np.ndarray, weights: np.ndarray, data: Data | None
+    ) -> np.ndarray | None:
+        weights = weights.reshape(len(weights), 1 + len(self.extra[0]), -1)
+        total = self.original.hessian(theta, weights[:, 0], data)
+        if total is None:
+            return None
+        total = total.copy()
+        for i, own, extra in _pairs(self.original, self.extra, len(theta), weights):
+            part = self.original.hessian(theta[i], own, extra)
+            if part is None:
+                return None
+            np.add.at(total, i, part)
+        return total
 
     def natural(self, theta: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
         return self.original.natural(theta, names)
@@ -66,7 +97,9 @@ class _OnEach:
         return self.function.has_gradient
 
     def __call__(self, theta: np.ndarray, data: Data | None = None) -> np.ndarray:
-        parts = [self.function(theta[i], select_data(self.extra, j)) for i, j in self._pairs(theta)]
+        unweighted = np.empty((1, 1 + len(self.extra[0]), 0))
+        pairs = _pairs(self.original, self.extra, len(theta), unweighted)
+        parts = [self.function(theta[i], extra) for i, _, extra in pairs]
         return np.hstack([self.function(theta, data), np.vstack(parts).reshape(len(theta), -1)])
 
     def pullback(
@@ -75,14 +108,18 @@ class _OnEach:
         weights = weights.reshape(len(weights), 1 + len(self.extra[0]), -1)
         values, gradient = self.function.pullback(theta, weights[:, 0], data)
         gradient, parts = gradient.copy(), []
-        for i, j in self._pairs(theta):
-            own = weights[select(np.arange(len(weights)), i), 1 + j]
-            part, slope = self.function.pullback(theta[i], own, select_data(self.extra, j))
+        for i, own, extra in _pairs(self.original, self.extra, len(theta), weights):
+            part, slope = self.function.pullback(theta[i], own, extra)
             np.add.at(gradient, i, slope)
             parts.append(part)
         return np.hstack([values, np.vstack(parts).reshape(len(theta), -1)]), gradient
 
-    def _pairs(self, theta: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Every point with every extra data set, as indices, a chunk at a time."""
-        points, sets = np.divmod(np.arange(len(theta) * len(self.extra[0])), len(self.extra[0]))
-        return [(points[part], sets[part]) for part in self.original.chunks(len(points))]
+
+def _pairs(
+    original: Likelihood, extra: Data, count: int, weights: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, Data | None]]:
+    """Each of so many points with each extra data set: indices, weights and data, in chunks."""
+    points, sets = np.divmod(np.arange(count * len(extra[0])), len(extra[0]))
+    for part in original.chunks(len(points)):
+        i, j = points[part], sets[part]
+        yield i, weights[select(np.arange(len(weights)), i), 1 + j], select_data(extra, j)

@@ -55,6 +55,14 @@ class BaseMeasure(ABC):
         """Draw (count, rows, *shape), if the measure has its own law for each of so many rows."""
         return None
 
+    def from_uniform(self, levels: np.ndarray) -> np.ndarray | None:
+        """Turn uniform levels, (size, numbers in a point), into points, if a formula does."""
+        return self.quantile(levels[:, 0]) if self.exact and not self.shape else None
+
+    def of_one_trial(self) -> "BaseMeasure":
+        """Give the law of one trial, if the measure is known to count the trials of a row."""
+        return self
+
     def survival(self, x: ArrayLike) -> np.ndarray:
         """Give P(X > x)."""
         return 1 - self.cdf(x)

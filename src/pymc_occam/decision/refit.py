@@ -1,0 +1,182 @@
+"""Where to start the maximiser when a fitted model meets other weights or other data."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.frequencies import coordinates, table_of
+from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.optimum import Optimum, Status
+from pymc_occam.likelihood.protocol import Likelihood, select, select_data
+from pymc_occam.likelihood.sample import Data
+from pymc_occam.likelihood.singularities import singular
+from pymc_occam.likelihood.transitions import ChainLikelihood
+
+# Within about a ten-thousandth of a standard error of the maximum.
+_CAREFUL = Settings(tolerance=1e-8)
+_PROBES = 16
+# Numbers held for one block of refits. It depends on the model alone, and so do the results.
+_BLOCK_NUMBERS, _MOST_MEMBERS = 2**20, 1000
+
+
+class Refits(NamedTuple):
+    """A point for each member of a batch, its weighted sum of terms, and whether it is the top."""
+
+    theta: np.ndarray
+    value: np.ndarray
+    converged: np.ndarray
+
+
+@dataclass(frozen=True)
+class Refitter:
+    """Refits a model from its optimum, and from anywhere else that a maximum may then lie.
+
+    Attributes
+    ----------
+    fresh
+        Further starts, all of which are tried.
+    rivals
+        Other maxima of the fit, which are tried where they are within reach of the best.
+    """
+
+    optimum: Optimum
+    fresh: np.ndarray
+    rivals: np.ndarray
+
+    @classmethod
+    def of(cls, optimum: Optimum, *, new_data: bool = False) -> "Refitter":
+        likelihood = optimum.likelihood
+        space = likelihood.space
+        nowhere = np.empty((0, space.size))
+        if table_of(likelihood) or not space.size:
+            return cls(optimum, nowhere, nowhere)
+        # On a bound or a plateau there is no slope to lead back inside.
+        stranded = optimum.status == Status.BOUNDARY
+        fresh = space.start[None] if stranded else nowhere
+        if new_data and likelihood.mixes:
+            fresh = np.vstack([fresh, likelihood.prior_draws(4, np.random.default_rng(0))])
+        simple = likelihood.unimodal and not space.choices
+        return cls(optimum, fresh, nowhere if simple else _other_maxima(optimum))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the fit's curvature describes the refits too."""
+        return self.optimum.status == Status.OK and self.optimum.has_curvature
+
+    @property
+    def block_size(self) -> int:
+        """How many refits to make at once."""
+        likelihood = self.optimum.likelihood
+        size = 0 if table_of(likelihood) else likelihood.space.size
+        each = max(likelihood.width, len(likelihood.sample.counts), size**2)
+        return int(np.clip(_BLOCK_NUMBERS // each, 1, _MOST_MEMBERS))
+
+    def __call__(
+        self, weights: np.ndarray, data: Data | None = None, near: np.ndarray | None = None
+    ) -> Refits:
+        """The maxima under each row of `weights` and `data`; `near` are guesses at them."""
+        optimum, likelihood = self.optimum, self.optimum.likelihood
+        count = max(len(weights), len(data[0]) if data else 0)
+        if table := table_of(likelihood):
+            table = likelihood.table_on(data) if isinstance(likelihood, ChainLikelihood) else table
+            theta = coordinates(table.counts(weights))
+            return Refits(
+                theta, likelihood.log_likelihood(theta, weights, data), np.ones(count, bool)
+            )
+
+        everyone, starts = np.arange(count), np.tile(optimum.theta, (count, 1))
+        if self.is_regular:
+            found = maximise(
+                likelihood,
+                starts if near is None else near,
+                weights=weights,
+                data=data,
+                basis=optimum.basis,
+                free=optimum.identification.free,
+                settings=replace(_CAREFUL, verify=data is not None and not likelihood.unimodal),
+            )
+        else:
+            found = maximise(likelihood, starts, weights=weights, data=data, settings=_CAREFUL)
+        best = self._judged(found, data)
+
+        def climb(members: np.ndarray, start: np.ndarray) -> None:
+            if not members.size:
+                return
+            own = select_data(data, members)
+            points = np.array(np.broadcast_to(start, (len(members), len(optimum.theta))))
+            found = maximise(
+                likelihood, points, weights=select(weights, members), data=own, settings=_CAREFUL
+            )
+            _keep_better(best, members, self._judged(found, own))
+
+        for start in self.fresh:
+            climb(everyone, start)
+        if len(self.rivals):
+            gain = best.value - likelihood.log_likelihood(starts, weights, data)
+            reach = 5 + optimum.k + 3 * np.nan_to_num(gain, nan=np.inf)
+            for rival in self.rivals:
+                height = likelihood.log_likelihood(np.tile(rival, (count, 1)), weights, data)
+                climb(everyone[~(height + reach < best.value)], rival)
+        climb(everyone[~best.converged], optimum.theta)
+        climb(everyone[~best.converged], likelihood.space.start)
+        # On a ridge to infinity an ascent never ends, but its gains die away.
+        drifting = everyone[~best.converged & np.isfinite(best.value)]
+        before = best.value[drifting]
+        climb(drifting, best.theta[drifting])
+        best.converged[drifting] |= self._has_levelled(best, drifting, before)
+        return best
+
+    def _has_levelled(self, best: Refits, members: np.ndarray, before: np.ndarray) -> np.ndarray:
+        far = np.abs(best.theta[members]).max(axis=1, initial=0) > 1e6
+        return (best.value[members] - before < 1e-4) & (far | self.optimum.diagnosis.runaway.any())
+
+    def _judged(self, found: Maxima, data: Data | None) -> Refits:
+        """A spike on a few observations is no maximum, and has no value."""
+        likelihood, spiked = self.optimum.likelihood, found.value == np.inf
+        if likelihood.mixes:
+            tallest = np.nanmax(likelihood.terms(self.optimum.theta[None]))
+            for part in likelihood.chunks(len(spiked)):
+                terms = likelihood.terms(found.theta[part], select_data(data, part))
+                spiked[part] |= (terms > tallest + 12).any(axis=1)
+            if data is None:
+                spiked |= likelihood.degenerate(found.theta)
+        return Refits(found.theta, np.where(spiked, np.nan, found.value), found.converged & ~spiked)
+
+
+def _keep_better(best: Refits, members: np.ndarray, new: Refits) -> None:
+    old = best.value[members]
+    margin = 1e-6 * (
+        best.converged[members].astype(float) - (new.converged & ~best.converged[members])
+    )
+    better = (new.value > old + margin) | (np.isnan(old) & (new.value > -np.inf))
+    for kept, offered in zip(best, new, strict=True):
+        kept[members[better]] = offered[better]
+
+
+def _other_maxima(optimum: Optimum) -> np.ndarray:
+    """One for each value of the enumerated coordinates, and any that other starts lead to."""
+    likelihood: Likelihood = optimum.likelihood
+    space, settings = likelihood.space, Settings(tolerance=1e-7, passes=100)
+    grid = np.tile(optimum.theta, (int(np.prod([*map(len, space.choices.values())])), 1))
+    grid[:, list(space.choices)] = list(itertools.product(*space.choices.values()))
+    profile = maximise(likelihood, grid, settings=settings) if space.choices else None
+
+    count = int(np.clip(100_000 // likelihood.width, 2, _PROBES))
+    starts = [likelihood.prior_draws(count, np.random.default_rng(0))]
+    for index, values in space.landmarks.items():
+        starts.append(np.tile(optimum.theta, (len(values), 1)))
+        starts[-1][:, index] = values
+    points = np.where(space.continuous, np.vstack(starts), optimum.theta)
+    found = maximise(likelihood, points, settings=settings)
+    found = found[
+        found.converged & ~singular(likelihood, found) & ~likelihood.degenerate(found.theta)
+    ]
+    # Maxima of one height are taken for relabellings of one, such as a mixture's.
+    heights = np.append(likelihood.log_likelihood(optimum.theta[None]), found.value)
+    repeated = np.tril(np.abs(heights[:, None] - heights) < 1e-4, -1).any(axis=1)[1:]
+    found = found[~repeated] if profile is None else found[~repeated] + profile
+    order = np.argsort(-found.value)
+    return found.theta[order[np.isfinite(found.value[order])]]

@@ -1,0 +1,124 @@
+"""Follows the decision as the concentration varies, and finds where the winner changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import brentq
+
+from pymc_occam.decision.penalties import Penalties, PenaltyChoice, Setting, compute_penalties
+from pymc_occam.decision.ranking import TIE, Ranking
+from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.weigh import Field, fit_all, weigh
+from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.optimum import Status
+from pymc_occam.runtime import Runner
+
+# These are costly, and depend on the model and not on its estimate.
+NORMALISERS = ("nml", "fia")
+
+
+@dataclass
+class Path:
+    """Rankings at any concentration, each started from the fits at the nearest one so far."""
+
+    field: Field
+    penalty: PenaltyChoice
+    seed: np.random.SeedSequence
+    runner: Runner
+    _starts: dict[float, dict[str, np.ndarray]] = field(default_factory=dict)
+    _normalisers: Penalties | None = None
+
+    def follow(self, concentrations: Sequence[float], draws: int) -> Sensitivity:
+        """The decision at each of some increasing concentrations, and between them."""
+        rankings = {c: self._ranking(c, draws) for c in concentrations}
+        switches = [
+            switch
+            for low, high in zip(concentrations, concentrations[1:], strict=False)
+            for switch in self._switches(low, rankings[low], high, rankings[high])
+        ]
+        names = list(self.field.likelihoods)
+        tables = {c: ranking.table.loc[names] for c, ranking in rankings.items()}
+        index = pd.Index(concentrations, name="concentration")
+        return Sensitivity(
+            table=pd.concat(tables, names=["concentration", "model"]),
+            best=pd.Series([r.best for r in rankings.values()], index, object, name="best"),
+            switches=pd.DataFrame(switches, columns=["concentration", "before", "after"]).astype(
+                {"concentration": float}
+            ),
+            penalty=rankings[concentrations[0]].penalties.name,
+            notes=_notes(rankings),
+        )
+
+    def _ranking(self, concentration: float, draws: int = 1) -> Ranking:
+        own = replace(self.field, concentration=concentration)
+        own = own if concentration else replace(own, base=None)
+        nearest = (
+            min(self._starts, key=lambda c: abs(np.log(c / concentration)), default=None)
+            if concentration
+            else None
+        )
+        results = fit_all(own, self.runner, None if nearest is None else self._starts[nearest])
+        fits = {name: fit for name, fit in results.items() if isinstance(fit, Fit)}
+        if concentration:
+            # An estimate on a bound, or one that fits only the data, may give the base no density.
+            regular = {name: fit for name, fit in fits.items() if fit.status == Status.OK}
+            self._starts[concentration] = {name: x.optimum.theta for name, x in regular.items()}
+        penalties = self._normalisers or compute_penalties(
+            self.penalty, Setting(fits, own.units, self.seed, self.runner)
+        )
+        if penalties.name in NORMALISERS and len(fits) == len(results):
+            self._normalisers = penalties
+        return Ranking(weigh(own, results, draws, self.seed, self.runner), penalties)
+
+    def _switches(
+        self, low: float, first: Ranking, high: float, last: Ranking
+    ) -> list[tuple[float, str, str]]:
+        before, after = first.best, last.best
+        if before is None or after is None or before == after:
+            return []
+        if not np.isfinite(_lead(last, before, after)) and not low:
+            # Any weight on the base at all gives the first winner a score of -inf.
+            least = 1e-9 * high
+            ranking = self._ranking(least)
+            return [
+                (0.0, before, ranking.best or after),
+                *self._switches(least, ranking, high, last),
+            ]
+
+        # The scores are nearly linear in the base's share, c / (c + n).
+        size = self.field.units.counts.sum()
+        ends = [c / (c + size) for c in (low, high)]
+        seen = dict(zip(ends, (first, last), strict=True))
+
+        def lead(share: float) -> float:
+            if share not in seen:
+                seen[share] = self._ranking(size * share / (1 - share))
+            return float(np.nan_to_num(_lead(seen[share], before, after)))
+
+        if lead(ends[0]) * lead(ends[1]) > 0:
+            share = min(ends, key=lambda end: abs(lead(end)))
+        else:
+            share = brentq(lead, *ends, xtol=1e-14, rtol=max(1e-7 * (1 - ends[1]), 1e-15))
+        lead(share)
+        at, there = size * share / (1 - share), seen[share]
+        if there.best not in (None, before, after) and _lead(there, there.best, before) > TIE:
+            return self._switches(low, first, at, there) + self._switches(at, there, high, last)
+        return [(float(at), before, after)]
+
+
+def _lead(ranking: Ranking, one: str, other: str) -> float:
+    return float(ranking.table["utility"].loc[one] - ranking.table["utility"].loc[other])
+
+
+def _notes(rankings: dict[float, Ranking]) -> tuple[str, ...]:
+    """Each note once, with the concentrations at which it applies unless that is all."""
+    where: dict[str, list[float]] = {}
+    for concentration, ranking in rankings.items():
+        for note in dict.fromkeys(ranking.notes):
+            where.setdefault(note, []).append(concentration)
+    return tuple(
+        note if len(at) == len(rankings) else f"At c = {', '.join(f'{c:.4g}' for c in at)}: {note}"
+        for note, at in where.items()
+    )
