@@ -14,8 +14,10 @@ from pymc_occam.likelihood.sample import Kind
 from pymc_occam.model import checks
 from pymc_occam.model.bambi import Centring, is_bambi, unwrap_bambi
 from pymc_occam.model.candidate import Candidate
-from pymc_occam.model.graphs import arguments_of, flatten, sources, substitute
-from pymc_occam.model.latent import refuse_latent
+from pymc_occam.model.graphs import arguments_of, flatten, sources
+from pymc_occam.model.latent.find import find_latent, name_latent
+from pymc_occam.model.latent.integrate import integrate_out
+from pymc_occam.model.latent.rewrite import Effect, standardise, with_values
 from pymc_occam.model.likelihood import GraphLikelihood
 from pymc_occam.model.names import BaseModel
 from pymc_occam.model.outcomes import Point, Scored, filled, score_observed, score_potential
@@ -47,10 +49,22 @@ def read_likelihood(
         raise TypeError(f"Expected a PyMC model, a Bambi model or a Candidate, not {type(model)}.")
 
     snapshot = _pick_outcomes(take_snapshot(model, initvals), candidate)
-    at = Point(
-        {variable.value: variable.start for variable in snapshot.free},
-        {observed.value: filled(observed) for observed in snapshot.observed},
-    )
+    effects: list[Effect] = []
+    if latent := _latent(snapshot, candidate):
+        snapshot, effects = standardise(snapshot, latent, _starting_point(snapshot))
+    given = _read_given(snapshot, effects, candidate, centrings, backend)
+    return integrate_out(given, effects, _starting_point(snapshot)) if effects else given
+
+
+def _read_given(
+    snapshot: Snapshot,
+    effects: list[Effect],
+    candidate: Candidate,
+    centrings: list[Centring],
+    backend: str | None,
+) -> GraphLikelihood:
+    """The likelihood as a function of all free variables, any standardised effects first."""
+    at = _starting_point(snapshot)
     extra_rows, constraints = sort_potentials(snapshot.potentials, candidate.potentials or {}, at)
     scored = [score_observed(observed, at) for observed in snapshot.observed]
     scored += [score_potential(potential, at) for potential in extra_rows]
@@ -65,16 +79,13 @@ def read_likelihood(
     _refuse_imputed_parents(snapshot, scored)
 
     needed = [part.terms for part in scored] + list(constraints.values())
-    if candidate.latent is None:
-        arguments = [
-            arguments_of(part.dist) if part.dist is not None else [part.terms] for part in scored
-        ]
-        refuse_latent(snapshot.free, [x for part in arguments for x in part])
-    check_size(snapshot.free, needed)
+    needed += [e.form.log_density for e in effects if e.form.log_density is not None]
+    others = snapshot.free[len(effects) :]
+    check_size(others, needed)
     layout = lay_out(read_boxes(snapshot.free, needed, at.starts), at.starts)
-    reported = _reported(snapshot, layout, centrings, at)
+    reported = _reported(replace(snapshot, free=others), layout, centrings, at)
     shapes = dict(zip(reported, at.shapes(list(reported.values())), strict=True))
-    named: list[Free | Node] = [*snapshot.free, *snapshot.deterministics]
+    named: list[Free | Node] = [*others, *snapshot.deterministics]
     variables = [describe(v, shapes[v.name]) for v in named if v.name in reported]
     terms = flatten([part.terms for part in scored])
     space = describe_space(layout, terms, variables, snapshot.coords, at)
@@ -101,18 +112,28 @@ def _pick_outcomes(snapshot: Snapshot, candidate: Candidate) -> Snapshot:
         for observed in snapshot.observed
         if observed.name not in candidate.var_names
     }
+    scored = [observed for observed in snapshot.observed if observed.value not in given]
+    return with_values(replace(snapshot, observed=scored), given)
 
-    def fixed(items: list[Any], field: str) -> list[Any]:
-        graphs = substitute([getattr(item, field) for item in items], given)
-        return [replace(item, **{field: x}) for item, x in zip(items, graphs, strict=True)]
 
-    return replace(
-        snapshot,
-        free=fixed(snapshot.free, "dist"),
-        observed=fixed([o for o in snapshot.observed if o.value not in given], "dist"),
-        potentials=fixed(snapshot.potentials, "expression"),
-        deterministics=fixed(snapshot.deterministics, "expression"),
+def _starting_point(snapshot: Snapshot) -> Point:
+    return Point(
+        {variable.value: variable.start for variable in snapshot.free},
+        {observed.value: filled(observed) for observed in snapshot.observed},
     )
+
+
+def _latent(snapshot: Snapshot, candidate: Candidate) -> list[Free]:
+    """The variables to integrate out: those that the user names, or else those that are found."""
+    at = _starting_point(snapshot)
+    rows, _ = sort_potentials(snapshot.potentials, candidate.potentials or {}, at)
+    predictors = [potential.expression for potential in rows]
+    for observed in snapshot.observed:
+        counts = [x for x in observed.dist.owner.inputs if getattr(x, "dtype", "") == "int64"]
+        predictors += [x for x in arguments_of(observed.dist) + counts if not at.is_fixed(x)]
+    if candidate.latent is None:
+        return find_latent(snapshot.free, predictors, at)
+    return name_latent(snapshot, candidate.latent, predictors)
 
 
 def _refuse_imputed_parents(snapshot: Snapshot, scored: list[Scored]) -> None:

@@ -1,0 +1,162 @@
+"""The marginal likelihood, with its integrator checked where it matters: at the maximum."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from pymc_occam.errors import FitError, UnsupportedModelError
+from pymc_occam.likelihood.marginal.choice import choose_integrator, find_incidence
+from pymc_occam.likelihood.marginal.groups import group_rows
+from pymc_occam.likelihood.marginal.integral import Integral, Joint
+from pymc_occam.likelihood.marginal.integrand import Integrand
+from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY, Integrator
+from pymc_occam.likelihood.marginal.linear import Linear
+from pymc_occam.likelihood.marginal.quadrature import Quadrature
+from pymc_occam.likelihood.optimum import Optimum, find_optimum
+from pymc_occam.likelihood.sample import Sample
+
+# A maximum that a finer rule moves by more nats than this may be an artefact of the rougher one.
+_SUSPECT = 0.5
+
+
+class MarginalLikelihood(Integral):
+    """The likelihood with the effects integrated out.
+
+    The number of quadrature nodes is fixed by the fit to the observed data, so that the terms are
+    one smooth function of the parameters, whoever asks and in whatever order.
+
+    Parameters
+    ----------
+    integrand, constraints, scale_of
+        As `choose_integrator` takes them.
+    names
+        The variables that hold the effects, for messages.
+    """
+
+    def __init__(
+        self,
+        joint: Joint,
+        integrand: Integrand,
+        constraints: np.ndarray,
+        scale_of: np.ndarray | None,
+        names: str,
+    ) -> None:
+        self.names, given = names, joint.likelihood.sample
+        with np.errstate(all="ignore"), integrating(names):
+            points = _general_points(joint)
+            integrator = choose_integrator(integrand, given, points, constraints, scale_of)
+            joint = replace(joint, squared=_even(joint, integrator, points[0]))
+        cause = f"the random effects {names}"
+        if len(constraints):
+            cause += ", which must sum to zero (with pm.Normal the groups would be independent)"
+        super().__init__(joint, integrator, *group_rows(given, integrator.pattern, cause))
+
+    @property
+    def integrator(self) -> Integrator:
+        return self._settled[0] if isinstance(self.first, Quadrature) else self.first
+
+    def known_optimum(self) -> Optimum:
+        return replace(self._settled[1], likelihood=self)
+
+    def with_sample(self, sample: Sample) -> Self:
+        other = super().with_sample(sample)
+        vars(other).pop("_settled", None)
+        return other
+
+    @cached_property
+    def _settled(self) -> tuple[Integrator, Optimum]:
+        """Fit, check the integral at the maximum, and refine it until it passes."""
+        integrator, optimum = self.first, None
+        while True:
+            optimum = self._fit(integrator, optimum)
+            theta = self.joint.root(optimum.theta)
+            with np.errstate(all="ignore"), integrating(self.names):
+                self._check_pattern(theta)
+                verdict = optimum.likelihood.integrator.review(theta)  # type: ignore[attr-defined]
+            if isinstance(verdict, str):
+                notes = self._describe(verdict, optimum) + optimum.notes
+                return optimum.likelihood.integrator, replace(optimum, notes=notes)  # type: ignore[attr-defined]
+            integrator = verdict
+
+    def _fit(self, integrator: Integrator, rough: Optimum | None) -> Optimum:
+        trial = Integral(self.joint, integrator, self.sample, self.groups)
+        start = None
+        if rough is not None and rough.status != "local":
+            old, new = (x.log_likelihood(rough.theta[None])[0] for x in (rough.likelihood, trial))
+            # The search has been made, so one ascent from its result is enough.
+            trial.unimodal = bool(abs(new - old) < _SUSPECT)
+            start = rough.theta if trial.unimodal else None
+        try:
+            return find_optimum(trial, start)
+        except FitError:
+            if integrator is not self.first or (finer := integrator.finer()) is None:
+                raise
+        return self._fit(finer.finer() or finer, None)
+
+    def _check_pattern(self, theta: np.ndarray) -> None:
+        first = self.first
+        found = find_incidence(
+            first.integrand, first.sample, theta, self.joint.size, isinstance(first, Linear)
+        )
+        if (found > first.pattern.incidence).nnz:
+            raise UnsupportedModelError(
+                f"which rows they enter changes with the parameters. {LOO_REMEDY}"
+            )
+
+    def _describe(self, method: str, optimum: Optimum) -> tuple[str, ...]:
+        notes = [
+            f"The random effects {self.names} are integrated out {method}. They are not counted "
+            "in k, and their estimates are conditional modes."
+        ]
+        vanished = optimum.diagnosis.on_bound & self.joint.squared
+        vanished &= optimum.theta < self.space.upper / 2
+        if vanished.any():
+            notes.append(
+                f"A variance in {self.space.describe(vanished)} is estimated at zero, so a model "
+                "with fewer random effects fits as well."
+            )
+        return tuple(notes)
+
+
+@contextmanager
+def integrating(names: str) -> Iterator[None]:
+    """Put the effects' names in front of the reason for a refusal raised inside."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(
+            f"The random effects {names} cannot be integrated out reliably: {error}"
+        ) from None
+
+
+def _general_points(joint: Joint) -> np.ndarray:
+    """Two points near the start, at which the likelihood is finite and no coefficient is zero."""
+    space, rng = joint.space, np.random.default_rng(0)
+    room = np.minimum(space.upper - space.start, space.start - space.lower)
+    reach = np.minimum(room, 1 + np.abs(space.start)) * space.continuous
+    sizes = np.repeat([0.3, 1e-2, 1e-4, 1e-7], 2)[:, None]
+    points = space.start + sizes * reach * rng.uniform(-1, 1, (len(sizes), space.size))
+    finite = np.isfinite(joint.likelihood.log_likelihood(joint.at(points)))
+    if not finite.any():
+        points = joint.likelihood.prior_draws(32, rng)[:, joint.size :]
+        finite = np.isfinite(joint.likelihood.log_likelihood(joint.at(points)))
+    if not finite.any():
+        raise UnsupportedModelError(
+            "the likelihood is zero or undefined at every start that was tried. Check that the "
+            "data lie in the distribution's support, or give a valid point with `initvals=`."
+        )
+    return points[finite][:2]
+
+
+def _even(joint: Joint, integrator: Integrator, theta: np.ndarray) -> np.ndarray:
+    """Mask of the positive parameters whose sign would make no difference."""
+    even = (joint.space.lower == 0) & joint.space.continuous
+    values = integrator.integrate(theta[None])[0]
+    for i in np.flatnonzero(even):
+        mirrored = np.where(np.arange(len(theta)) == i, -theta, theta)
+        even[i] = np.allclose(integrator.integrate(mirrored[None])[0], values, rtol=1e-9, atol=1e-9)
+    return even & np.isfinite(values).all()

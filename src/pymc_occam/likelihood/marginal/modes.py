@@ -1,0 +1,152 @@
+"""The peak of each component's integrand, its curvature there, and how both follow the parameters.
+
+Derivatives in the effects are differences of the terms over a stencil. They are thus linear in
+the terms, and their own gradient in the parameters is one weighted pullback.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymc_occam.likelihood.marginal.arrays import look_up, sum_by
+from pymc_occam.likelihood.marginal.factor import Factor
+from pymc_occam.likelihood.marginal.integrator import Integrator
+from pymc_occam.likelihood.protocol import select_data
+from pymc_occam.likelihood.sample import Data
+
+# In conditional standard deviations: the stencil's step, and the Newton step that is the last.
+_STEP = 5e-3
+_LAST_STEP = 1e-5
+_MOST_STEPS = 80
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The log-integrand to second order about `z`, where it has `height` by component."""
+
+    theta: np.ndarray
+    data: Data | None
+    z: np.ndarray
+    steps: np.ndarray
+    height: np.ndarray
+    slope: np.ndarray
+    precision: np.ndarray
+    factor: Factor
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """Offsets by colour, and the combinations of the values there that give derivatives."""
+
+    offsets: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+
+    @classmethod
+    def over(cls, colours: int) -> "Stencil":
+        axes, (i, j) = np.eye(colours), np.triu_indices(colours)
+        forward = np.where((i == j)[:, None], axes[i], axes[i] + axes[j])
+        offsets = np.vstack([np.zeros(colours), forward, -forward])
+        ahead, behind = np.split(np.eye(len(offsets))[1:], 2)
+        bend = ahead + behind - 2 * np.eye(len(offsets))[0]
+        own = bend[i == j]
+        second = np.where((i == j)[:, None], bend, (bend - own[i] - own[j]) / 2)
+        return cls(offsets, (ahead - behind)[i == j] / 2, second)
+
+
+class AboutModes(Integrator):
+    """The integrand gives the likelihood's terms, and then the logarithms of any effects'
+    densities relative to the standard Normal's."""
+
+    @cached_property
+    def stencil(self) -> Stencil:
+        return Stencil.over(len(self.pattern.directions))
+
+    def modes(self, theta: np.ndarray) -> np.ndarray:
+        return self.peak(theta, None).z
+
+    def counts(self, data: Data | None) -> np.ndarray:
+        """By term, with axes for the batch and the points."""
+        counts = self.sample.counts[None] if data is None else self.sample.counts_of(data)
+        densities = np.ones((len(counts), self.pattern.terms - counts.shape[1]))
+        return np.hstack([counts, densities])[:, None]
+
+    def counted(self, z: np.ndarray, theta: np.ndarray, data: Data | None) -> np.ndarray:
+        values, counts = self.integrand(z, theta, data), self.counts(data)
+        return values if (counts == 1).all() else np.where(counts > 0, values * counts, 0.0)
+
+    def heights(self, z: np.ndarray, theta: np.ndarray, data: Data | None) -> np.ndarray:
+        """The log-integrand, (batch, points, components), less the Normal's constant."""
+        terms = self.pattern.sum_terms(self.counted(z, theta, data))
+        return terms - self.pattern.sum_effects(z**2) / 2
+
+    def peak(self, theta: np.ndarray, data: Data | None) -> Peak:
+        """Newton's method from zero, so that the result never depends on earlier calls."""
+        pattern = self.pattern
+        z = np.zeros((len(theta), pattern.size))
+        steps, active = np.full(z.shape, _STEP), np.arange(len(theta))
+        for _ in range(_MOST_STEPS):
+            here = self._expand(theta[active], select_data(data, active), z[active], steps[active])
+            move = here.factor.solve(here.slope)
+            # Far from the data the terms are large, and so is their rounding error.
+            size = np.sqrt(1 + 1e-6 * np.abs(here.height)).take(pattern.of_effect, axis=1)
+            scale = size / np.sqrt(np.fmax(np.abs(here.precision[:, : pattern.size]), 1.0))
+            steps[active] = _STEP * scale
+            resized = np.abs(np.log(steps[active] / here.steps)) > 1e-2
+            unsettled = ((np.abs(move) > _LAST_STEP * scale) | resized).any(axis=1)
+            z[active] += self._shortened(here, move)
+            active = active[unsettled & np.isfinite(z[active]).all(axis=1)]
+            if not active.size:
+                break
+        z[active] = np.nan
+        return self._expand(theta, data, z, steps)
+
+    def follow(
+        self, peak: Peak, on_height: np.ndarray, on_z: np.ndarray, on_precision: np.ndarray
+    ) -> np.ndarray:
+        """The gradient in the parameters of a function with these slopes in the peak's parts."""
+        pattern, stencil, counts = self.pattern, self.stencil, self.counts(peak.data)
+        points = self._points(peak.z, peak.steps)
+        on_bends = -on_precision / np.prod(peak.steps[:, pattern.ends], axis=1)
+        weights = stencil.second.T @ look_up(pattern.pair_entries, on_bends)
+        pulled, direct = self.integrand.pullback(points, peak.theta, weights * counts, peak.data)
+
+        # The mode moves so that the slope stays zero. The height is level there.
+        shift = peak.factor.solve(on_z + pulled.sum(axis=1)) / peak.steps
+        weights = stencil.first.T @ look_up(pattern.slots, shift)
+        weights[:, 0] = on_height.take(pattern.of_term, axis=1)
+        axial = np.count_nonzero(stencil.offsets, axis=1) < 2
+        weights = weights[:, axial] * counts
+        implicit = self.integrand.pullback(points[:, axial], peak.theta, weights, peak.data)[1]
+        return direct.sum(axis=1) + implicit.sum(axis=1)
+
+    def _points(self, z: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return z[:, None] + steps[:, None] * (self.stencil.offsets @ self.pattern.directions)
+
+    def _expand(
+        self, theta: np.ndarray, data: Data | None, z: np.ndarray, steps: np.ndarray
+    ) -> Peak:
+        pattern, values = self.pattern, self.counted(self._points(z, steps), theta, data)
+        height = pattern.sum_terms(values[:, 0]) - pattern.sum_effects(z**2) / 2
+        rises = values - values[:, :1]
+        slope = sum_by(pattern.slots, self.stencil.first @ rises, pattern.size) / steps - z
+        bends = sum_by(pattern.pair_entries, self.stencil.second @ rises, pattern.entries)
+        precision = -bends / np.prod(steps[:, pattern.ends], axis=1)
+        precision[:, : pattern.size] += 1
+        factor = Factor(pattern, self.plan, precision)
+        return Peak(theta, data, z, steps, height, slope, precision, factor)
+
+    def _shortened(self, here: Peak, move: np.ndarray) -> np.ndarray:
+        """Each component's move, cut until it gains a fair share of what its slope promises."""
+        promise = self.pattern.sum_effects(move * here.slope)
+        length = np.ones(promise.shape)
+        doubtful = promise > 1e-4 + 1e-10 * np.abs(here.height)
+        for _ in range(40):
+            if not doubtful.any():
+                break
+            trial = here.z + move * length.take(self.pattern.of_effect, axis=1)
+            gain = self.heights(trial[:, None], here.theta, here.data)[:, 0] - here.height
+            doubtful &= ~(gain > 0.1 * length * promise)
+            length[doubtful] *= 0.3
+        return move * length.take(self.pattern.of_effect, axis=1)

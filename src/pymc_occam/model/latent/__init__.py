@@ -1,0 +1,1 @@
+"""Finds a model's random effects, and prepares them to be integrated out."""
