@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_occam.decision.normalised import NORMALISED, normalised_penalties
 from pymc_occam.decision.units import Units
 from pymc_occam.errors import UnsupportedModelError, naming
 from pymc_occam.likelihood.fit import Fit
@@ -87,8 +88,17 @@ def _takeuchi(name: str, setting: Setting) -> Penalty:
     return Penalty(float(spread))
 
 
+def _normalised(penalty: str) -> Rule:
+    def apply(setting: Setting) -> tuple[dict[str, Penalty], tuple[str, ...]]:
+        found, notes = normalised_penalties(penalty, setting.fits, setting.units.n, setting.runner)
+        return {name: Penalty(**vars(result)) for name, result in found.items()}, notes
+
+    return apply
+
+
 COUNTING = ("none", "aic", "aicc", "bic")
 RULES: dict[str, Rule] = {name: _counting(name) for name in COUNTING} | {"tic": _each(_takeuchi)}
+RULES |= {name: _normalised(name) for name in NORMALISED}
 
 
 def check_penalty(penalty: PenaltyChoice, names: list[str]) -> None:

@@ -1,9 +1,5 @@
-"""Reads a model's structure from its graph."""
+"""Reads a model's structure from its graph, never from its names."""
 
-from typing import Any
+from pymc_occam.model.structure.reader import GraphStructure as read_structure
 
-from pymc_occam.likelihood.structure import Structure
-
-
-def read_structure(likelihood: Any) -> Structure:
-    raise NotImplementedError
+__all__ = ["read_structure"]

@@ -1,0 +1,101 @@
+"""Reads an outcome with few possible values as rows of cells."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pymc as pm
+from pytensor.graph import Variable
+from pytensor.scalar.math import Sigmoid
+from pytensor.tensor.special import Softmax
+
+from pymc_occam.likelihood.sample import Outcome
+from pymc_occam.model.graphs import argument_of, op_of, peel
+from pymc_occam.model.structure.families import Fixed, count_range, family_of, parameters_of
+from pymc_occam.model.structure.identities import combine
+
+type Form = Literal["logit", "success", "softmax", "probabilities", "logs"]
+
+_MOST_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The scored rows of one outcome.
+
+    Attributes
+    ----------
+    form
+        What `expression` holds for a row: the logit or the probability of a success; or for each
+        cell a logit, a probability or a log-probability, along the last axis.
+    rows
+        Mask of the scored rows, under which the expression's other axes broadcast.
+    sizes, trials
+        By scored row.
+    observed
+        By scored row: its cell, or with a further axis its count in each cell.
+    """
+
+    form: Form
+    expression: Variable
+    rows: np.ndarray
+    sizes: np.ndarray
+    trials: np.ndarray
+    observed: np.ndarray
+
+    @property
+    def binary(self) -> bool:
+        return self.form in ("logit", "success")
+
+
+def read_cells(outcome: Outcome, dist: Variable, fixed: Fixed) -> Cells | None:
+    """None if the outcome's values are too many to list."""
+    family, data = family_of(dist), outcome.observed
+    shape = data.shape[: data.ndim - outcome.core_ndim]
+    rows = outcome.scored_terms.reshape(*shape, -1)[..., 0]
+    ones = np.ones(int(rows.sum()), dtype=int)
+    if outcome.trials is None:
+        trials, observed = ones, data[rows].astype(int)
+    else:
+        trials = outcome.trials[rows]
+        observed = outcome.counts(data[None]).reshape(*shape, -1)[rows]
+    if family == "Bernoulli" or (family == "Binomial" and outcome.trials is not None):
+        p = parameters_of(dist)[-1]
+        logit, observed = (
+            argument_of(p, Sigmoid),
+            1 - observed if family == "Bernoulli" else observed,
+        )
+        form: Form = "success" if logit is None else "logit"
+        return Cells(form, p if logit is None else logit, rows, 2 * ones, trials, observed)
+    if family == "Categorical" or (family == "Multinomial" and outcome.trials is not None):
+        p = peel(parameters_of(dist)[-1])
+        sizes, op = ones * fixed(p.shape[-1]), op_of(p)
+        if isinstance(op, Softmax) and op.axis == (p.ndim - 1,):
+            return Cells("softmax", p.owner.inputs[0], rows, sizes, trials, observed)
+        return Cells("probabilities", p, rows, sizes, trials, observed)
+
+    if outcome.core_ndim:
+        return None
+    low, high = (np.broadcast_to(x, shape) for x in count_range(dist, fixed))
+    if not np.max(high - low + 1) * rows.size <= _MOST_CELLS:
+        return None
+    steps = np.arange(int(np.max(high - low)) + 1).reshape(-1, *(1,) * len(shape))
+    logs = pm.logp(dist, np.minimum(low + steps, high).astype(int), warn_rvs=False)
+    sizes, observed = (high - low + 1)[rows].astype(int), observed - low[rows].astype(int)
+    return Cells("logs", logs.transpose(*range(1, logs.ndim), 0), rows, sizes, trials, observed)
+
+
+def lines_of(cells: Cells, shape: tuple[int, ...]) -> np.ndarray:
+    """For each scored row, which line of an expression of this shape it uses."""
+    leading = shape if cells.binary else shape[:-1]
+    lines = np.arange(int(np.prod(leading))).reshape(leading)
+    return np.broadcast_to(lines, cells.rows.shape)[cells.rows]
+
+
+def line_names(cells: Cells, names: np.ndarray) -> np.ndarray:
+    """One name for each line, from a batch of names for the expression's elements."""
+    label = sum(map(ord, cells.form))
+    if cells.binary:
+        return combine(label, names.reshape(len(names), -1))
+    lines = names.reshape(len(names), -1, names.shape[-1])
+    return combine(label, combine(lines, np.arange(lines.shape[-1])).sum(axis=-1))

@@ -1,0 +1,54 @@
+"""Reads the matrix of an expression that is certainly affine in the coordinates."""
+
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.graph import Variable
+
+from pymc_occam.likelihood.structure import Linear
+from pymc_occam.model.graphs import affine_variables, argument_of, dependents
+from pymc_occam.model.numeric import Program
+
+_MOST_ENTRIES = 20_000_000
+# A power of two so large that the constant part vanishes beside the slope.
+_FAR = 2.0**200
+
+
+def read_affine(
+    expression: Variable, point: tuple[Variable, np.ndarray], index: np.ndarray
+) -> Linear | None:
+    """The form of the elements at some flat positions, if the expression is affine."""
+    theta, size = point[0], len(point[1])
+    varies = expression in dependents([expression], [theta])
+    if varies and expression not in affine_variables([expression], [theta]):
+        return None
+    if size * len(index) > _MOST_ENTRIES:
+        return None
+    program = Program(dict([point]), [expression])
+
+    def at(points: np.ndarray) -> np.ndarray:
+        [values] = program(points)
+        picked = values.reshape(len(values), -1)[:, index].astype(float)
+        return np.broadcast_to(picked, (len(points), len(index)))
+
+    offset, step = at(np.zeros((1, size))), max(1, (1 << 20) // program.width)
+    blocks = (_FAR * np.eye(min(step, size - first), size, first) for first in range(0, size, step))
+    return Linear(np.vstack([(at(block) - offset) / _FAR for block in blocks]).T, offset[0])
+
+
+def read_linear(
+    expression: Variable, point: tuple[Variable, np.ndarray], rows: np.ndarray
+) -> Linear | None:
+    """The same for the masked rows, under which the expression broadcasts, through a link."""
+    inverse = argument_of(expression, ps.Reciprocal)
+    inner = expression if inverse is None else inverse
+    exponent = argument_of(inner, ps.Exp)
+    inner = inner if exponent is None else exponent
+    [shape] = Program(dict([point]), [inner]).shapes
+    positions = np.arange(int(np.prod(shape))).reshape(shape)
+    found = read_affine(inner, point, np.broadcast_to(positions, rows.shape)[rows])
+    if found is None or (inverse is None and exponent is None):
+        return found
+    if exponent is None:
+        return Linear(found.matrix, found.offset, "reciprocal")
+    sign = 1.0 if inverse is None else -1.0
+    return Linear(sign * found.matrix, sign * found.offset, "exp")

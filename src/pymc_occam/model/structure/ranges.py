@@ -1,0 +1,180 @@
+"""How far the distributions' arguments can go: bounds from above, and paths that show them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from pytensor.graph import Variable
+
+from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.model.numeric import Program
+from pymc_occam.model.parameters import Layout
+from pymc_occam.model.structure.elements import Elements
+from pymc_occam.model.structure.families import End, Piece, Role
+from pymc_occam.model.structure.intervals import NEGLIGIBLE, Intervals
+
+_SHARES_LEFT = np.array([1.0, 1e-3, 1e-6, 1e-9])
+_DISTANCES = np.array([0.0, 1e3, 1e9, 1e100])
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One argument of one piece; `rows` masks the scored rows, under which it broadcasts."""
+
+    outcome: str
+    piece: Piece
+    expression: Variable
+    role: Role
+    rows: np.ndarray
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """A batch of its values at the scored rows, with a last axis for a mixture's parts."""
+        shape = values.shape[1:] if self.piece.extra_axes else (*values.shape[1:], 1)
+        shape = (1,) * (self.rows.ndim + 1 - len(shape)) + shape
+        whole = (len(values), *self.rows.shape, shape[-1])
+        return np.broadcast_to(values.reshape(len(values), *shape), whole)[:, self.rows]
+
+    def reaches(self, values: np.ndarray, side: int) -> np.ndarray:
+        """Mask of the values that are at the lower (0) or upper (1) end of its range."""
+        limit = self.role.limits[side]
+        return values == limit if np.isinf(limit) else values <= limit + NEGLIGIBLE
+
+
+@dataclass(frozen=True)
+class Path:
+    """A way to the edge of the parameter space, along which all other coordinates are held.
+
+    Attributes
+    ----------
+    points
+        Ever nearer the edge; the last is on it, and may be infinite.
+    fatal
+        An argument and the side on which it reaches a fatal end, if one does.
+    regular
+        Every row tends to a proper member of its family.
+    """
+
+    moved: np.ndarray
+    side: int
+    points: np.ndarray
+    fatal: tuple[Argument, int] | None
+    regular: bool
+
+
+class Ranges:
+    """`allowed` masks the points that no constraint or distribution forbids."""
+
+    def __init__(
+        self,
+        arguments: list[Argument],
+        layout: Layout,
+        space: ParameterSpace,
+        allowed: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self.arguments, self.space, self.allowed = arguments, space, allowed
+        self.point = (layout.theta, space.start)
+        variables = [parameter.variable.value for parameter in layout.parameters]
+        outputs = layout.bind([*(argument.expression for argument in arguments), *variables])
+        self.graph = Elements(outputs, self.point, {})
+        self.bounds = self.graph.interpret(Intervals(), np.stack([space.lower, space.upper]))
+        self.expressions = self.graph.outputs[: len(arguments)]
+        self.variables = self.graph.outputs[len(arguments) :]
+
+    @cached_property
+    def open_ends(self) -> list[tuple[Argument, Variable, int]]:
+        """Each side of an argument that is not harmless and that the bounds do not rule out."""
+        return [
+            (argument, expression, side)
+            for argument, expression in zip(self.arguments, self.expressions, strict=True)
+            for side, end in enumerate(argument.role.ends)
+            if expression in self.graph.varying
+            and not end.harmless
+            and (
+                argument.reaches(argument.by_row(self.bounds(expression))[side], side).any()
+                or (argument.role.ends == (End.UNKNOWN, End.UNKNOWN) and not argument.piece.cut)
+            )
+        ]
+
+    def values(self, theta: np.ndarray) -> list[np.ndarray]:
+        results = zip(self.arguments, self._program(theta, careful=True), strict=True)
+        return [a.by_row(np.broadcast_to(x, (len(theta), *x.shape[1:]))) for a, x in results]
+
+    def extremity(self, theta: np.ndarray) -> np.ndarray:
+        greatest = np.zeros(len(theta))
+        for argument, values in zip(self.arguments, self.values(theta), strict=True):
+            with np.errstate(all="ignore"):
+                logs = np.log(np.abs(values.reshape(len(theta), -1)))
+            low, high = (not end.harmless for end in argument.role.ends)
+            if high:
+                greatest = np.maximum(greatest, logs.max(axis=1))
+            if low and argument.role.limits[0] == 0:
+                greatest = np.maximum(greatest, -logs.min(axis=1))
+        return greatest
+
+    def paths(self, spans: list[slice]) -> Iterator[Path]:
+        """Each coordinate alone, each of the `spans` and then all, to either side."""
+        size = self.space.size
+        sets = [slice(i, i + 1) for i in range(size)]
+        sets += [span for span in (*spans, slice(0, size)) if span.stop - span.start > 1]
+        for base in self._bases():
+            for span in sets:
+                for side in (1, 0):
+                    moved = np.zeros(size, dtype=bool)
+                    moved[span] = True
+                    points = np.where(moved, self._approach(base, side), base)
+                    if self.allowed(points[:-1]).all():
+                        yield self._judged(moved, side, points)
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(dict([self.point]), self.expressions)
+
+    def _bases(self) -> np.ndarray:
+        """Allowed points in general position, at which no argument has overflowed."""
+        space, rng = self.space, np.random.default_rng(0)
+        room = np.minimum(space.start - space.lower, space.upper - space.start)
+        reach = np.minimum(room, 1 + np.abs(space.start))
+        found = []
+        for share in np.repeat([0.9, 0.3, 1e-2, 1e-4, 1e-7], 40):
+            theta = space.start + share * reach * rng.uniform(-1, 1, (1, space.size))
+            if self.allowed(theta)[0] and self.extremity(theta)[0] < 200:
+                found.append(theta[0])
+            if len(found) == 3:
+                break
+        return np.reshape(found, (-1, space.size))
+
+    def _approach(self, base: np.ndarray, side: int) -> np.ndarray:
+        edge = self.space.upper if side else self.space.lower
+        with np.errstate(invalid="ignore"):
+            near = edge + _SHARES_LEFT[:, None] * (base - edge)
+        far = base + (2 * side - 1) * _DISTANCES[:, None] * (1 + np.abs(base))
+        return np.vstack([np.where(np.isfinite(edge), near, far), edge])
+
+    def _judged(self, moved: np.ndarray, side: int, points: np.ndarray) -> Path:
+        # A matrix product would turn an infinite coordinate times a zero covariate into NaN.
+        values = self.values(np.vstack([np.clip(points[-1], -1e120, 1e120), points]))
+        open_ends = {(id(argument), end) for argument, _, end in self.open_ends}
+        finite_edge = np.isfinite(points[-1]).all()
+        ends, spoilt, regular = [], [], True
+        for argument, x in zip(self.arguments, values, strict=True):
+            limit = np.where(np.isnan(x[-1]) & (x[0] == x[1]), x[0], x[-1])
+            at_end = [argument.reaches(limit, end) for end in (0, 1)]
+            unclear = np.isnan(limit) | (limit < argument.role.limits[0])
+            for end, kind in enumerate(argument.role.ends):
+                regular &= not (unclear | at_end[end] & (not kind.harmless)).any()
+                undoes = not kind.fatal or argument.piece.cut
+                unclear |= at_end[end] & undoes & (kind is not End.SAFE)
+                # Overflow reaches an end before the edge, and a jump only at the edge.
+                nearing = np.sign(x[4] - x[3]) == 2 * end - 1
+                sure = nearing if finite_edge else nearing | argument.reaches(x[4], end)
+                if kind.fatal and (id(argument), end) in open_ends:
+                    ends.append((argument, end, at_end[end] & sure))
+            spoilt.append((argument, unclear))
+        for argument, end, rows in ends:
+            for other, unclear in spoilt:
+                if other.piece is argument.piece and other is not argument:
+                    rows = rows & ~unclear
+            if rows.any():
+                return Path(moved, side, points, (argument, end), False)
+        return Path(moved, side, points, None, regular)

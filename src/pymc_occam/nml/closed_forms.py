@@ -1,0 +1,139 @@
+"""Normalisers in closed form: bounded Normal, Poisson and scale families, and Gaussian luckiness."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtr, gammaln, pdtr, pdtrc, xlogy
+
+from pymc_occam.likelihood.space import ParameterSpace
+from pymc_occam.likelihood.structure import Linear, Rows
+
+_NORMAL = ("Normal", "LogNormal")
+# The family's varying argument, and the power of a datum that has a Gamma distribution.
+_SCALES = {"Exponential": (0, 1), "Gamma": (1, 1), "InverseGamma": (1, 1), "HalfNormal": (1, 2)}
+_SUMMED_COUNTS = 100_000
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Rows of one family, and their arguments' forms."""
+
+    family: str
+    forms: list[Linear]
+
+    def __getitem__(self, rows: np.ndarray) -> "_Part":
+        forms = [Linear(f.matrix[rows], f.offset[rows], f.link) for f in self.forms]
+        return _Part(self.family, forms)
+
+
+def bounded_families(outcomes: list[Rows], space: ParameterSpace) -> float | None:
+    """The log normaliser, if the rows fall into groups that each have a closed form."""
+    part = _stacked(outcomes)
+    if part is None:
+        return None
+    uses = np.any([form.matrix != 0 for form in part.forms], axis=0)
+    patterns, group = np.unique(uses, axis=0, return_inverse=True)
+    if (patterns.sum(axis=0) > 1).any():
+        return None
+    values = [_group(part[group == i], space) for i in np.flatnonzero(patterns.any(axis=1))]
+    return None if None in values else float(sum(filter(None, values)))
+
+
+def gaussian_luckiness(outcomes: list[Rows], prior_scales: np.ndarray) -> float | None:
+    """With known scales and Normal priors, every posterior has one peak height: the normaliser."""
+    part = _stacked(outcomes)
+    if part is None or part.family not in _NORMAL:
+        return None
+    mean, scale = part.forms
+    if mean.link != "identity" or scale.matrix.any():
+        return None
+    design = np.vstack([mean.matrix / _linked(scale, 0.0)[:, None], np.diag(1 / prior_scales)])
+    heights = np.abs(np.diagonal(np.linalg.qr(design, mode="r"))) / np.sqrt(2 * np.pi)
+    return float(np.log(heights).sum())
+
+
+def _stacked(outcomes: list[Rows]) -> _Part | None:
+    if len({rows.family for rows in outcomes}) > 1 or not outcomes[0].family:
+        return None
+    forms = []
+    for found in zip(*(rows.linear for rows in outcomes), strict=True):
+        same = [form for form in found if form and found[0] and form.link == found[0].link]
+        if len(same) < len(found):
+            return None
+        matrix, offset = np.vstack([f.matrix for f in same]), np.hstack([f.offset for f in same])
+        forms.append(Linear(matrix, offset, same[0].link))
+    return _Part(outcomes[0].family, forms)
+
+
+def _group(part: _Part, space: ParameterSpace) -> float | None:
+    varying = [i for i, form in enumerate(part.forms) if form.matrix.any()]
+    n = len(part.forms[0].offset)
+    if part.family in _NORMAL:
+        return _normal(*part.forms, space) if len(part.forms) == 2 else None
+    if len(varying) > 1 or (ends := _proportional(part.forms[varying[0]], space)) is None:
+        return None
+    if part.family == "Poisson":
+        return _poisson(*np.sort(ends.sum(axis=1)))
+    position, power = _SCALES.get(part.family, (None, 1))
+    if varying != [position]:
+        return None
+    shape = _linked(part.forms[0], 0.0).sum() if "Gamma" in part.family else n / power
+    return float(np.log(_scale_family(shape, power * np.ptp(np.log(ends[:, 0])))))
+
+
+def _normal(mean: Linear, scale: Linear, space: ParameterSpace) -> float | None:
+    """Data whose best mean is outside its range add up to one family with a known mean."""
+    n, moving = len(mean.offset), np.flatnonzero(mean.matrix.any(axis=0))
+    ends = _proportional(scale, space) if scale.matrix.any() else _linked(scale, np.zeros((2, 1)))
+    if ends is None or scale.matrix[:, moving].any() or len(moving) > 1:
+        return None
+    if moving.size and mean.link != "identity":
+        return None
+    least, most = ends.min(axis=0), ends.max(axis=0)
+    ratio = most[0] / least[0]
+    known_mean = _scale_family(n / 2, 2 * np.log(ratio))
+    if not moving.size:
+        return float(np.log(known_mean))
+    width = (space.upper - space.lower)[moving[0]]
+    length = width * np.linalg.norm(mean.matrix[:, moving[0]] / least) / np.sqrt(2 * np.pi)
+    # The residual sum of squares is below, within or above the range of the scale.
+    below = chdtr(n - 1, n) if n > 1 else 1.0
+    density = 2 * np.exp((n - 1) / 2 * np.log(n / 2) - n / 2 - gammaln((n - 1) / 2))
+    spread = below + density * (1 - 1 / ratio) + (1 - below) / ratio
+    return float(np.log(known_mean + length * spread))
+
+
+def _scale_family(shape: float, log_ratio: float) -> float:
+    """The normaliser when the sufficient statistic is Gamma, with a scale between two bounds."""
+    return float(1 + log_ratio * np.exp(shape * np.log(shape) - shape - gammaln(shape)))
+
+
+def _poisson(least: float, most: float) -> float:
+    """From the range of the expected total count."""
+    first, last = np.floor(least) + 1, np.floor(most)
+    counts = np.arange(first, min(last, _SUMMED_COUNTS) + 1)
+    inside = np.exp(xlogy(counts, counts) - counts - gammaln(counts + 1)).sum()
+    if last > _SUMMED_COUNTS:
+        # By Stirling's series, and the midpoint rule, which is exact to rounding this far out.
+        edges = np.array([max(first, _SUMMED_COUNTS + 1) - 0.5, last + 0.5])
+        inside += np.diff(2 * np.sqrt(edges) + 1 / (6 * np.sqrt(edges)))[0] / np.sqrt(2 * np.pi)
+    return float(np.log(pdtr(first - 1, least) + inside + pdtrc(last, most)))
+
+
+def _proportional(form: Linear, space: ParameterSpace) -> np.ndarray | None:
+    """The rows' values at both bounds of their one coordinate, if they keep fixed ratios."""
+    moving = np.flatnonzero(form.matrix.any(axis=0))
+    if len(moving) > 1 or not form.matrix[:, moving].all():
+        return None
+    slopes = form.matrix[:, moving[0]]
+    shared = slopes if form.link == "exp" else form.offset / slopes
+    if not np.allclose(shared, shared[0], rtol=1e-13, atol=0):
+        return None
+    ends = _linked(form, np.outer([space.lower[moving[0]], space.upper[moving[0]]], slopes))
+    return ends if (ends >= 0).all() and np.isfinite(ends).all() else None
+
+
+def _linked(form: Linear, shift: np.ndarray | float) -> np.ndarray:
+    link = {"identity": np.positive, "exp": np.exp, "reciprocal": np.reciprocal}[form.link]
+    with np.errstate(all="ignore"):
+        return link(form.offset + shift)

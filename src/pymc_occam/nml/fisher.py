@@ -1,0 +1,164 @@
+"""FIA and Jeffreys' prior, which both rest on the volume of a model in Fisher's metric."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.special import xlogy
+
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.structure import Structure, Table
+from pymc_occam.nml.counts import Counts
+from pymc_occam.nml.experiment import DataSets, Experiment
+from pymc_occam.nml.information import Information
+from pymc_occam.nml.multinomial import log_jeffreys_sequence, log_multinomial_volume
+from pymc_occam.nml.opening import opening_proposal
+from pymc_occam.nml.proposal import Mixture
+from pymc_occam.nml.suprema import possible_draws
+from pymc_occam.nml.volume import integrate
+
+MOST_PARAMETERS = 100
+
+
+@dataclass(frozen=True)
+class Volume:
+    """The log integral of the root determinant of the information, over `k` dimensions."""
+
+    log: float
+    mcse: float
+    k: int
+
+    @property
+    def fia(self) -> float:
+        return float(self.log - self.k / 2 * np.log(2 * np.pi))
+
+
+def free_volume(table: Table) -> Volume:
+    parts = map(log_multinomial_volume, table.trials, table.sizes)
+    return Volume(float(sum(parts)), 0.0, int(np.sum(table.sizes - 1)))
+
+
+def free_evidence(table: Table) -> float:
+    """The log marginal likelihood of the observed trials, less their greatest likelihood."""
+    best = xlogy(table.counts, table.counts / np.repeat(table.trials, table.sizes)).sum()
+    groups = np.split(table.counts, table.firsts[1:]) if len(table.sizes) else []
+    return float(sum(map(log_jeffreys_sequence, groups)) - best)
+
+
+def information_of(
+    likelihood: Likelihood, structure: Structure, table: Table | None
+) -> Information:
+    """Of one table, or of a whole model that is not made of cells."""
+    if table is None:
+        information = Information(Experiment(likelihood), tuple(structure.rows()))
+    else:
+        information = Information(Experiment(Counts(table, likelihood.space)))
+    experiment = information.experiment
+    if experiment.size > MOST_PARAMETERS:
+        raise UnsupportedModelError(
+            f"The Fisher information is integrated over at most {MOST_PARAMETERS} parameters "
+            f'together, and {experiment.names} are {experiment.size}. Use penalty="aic" or "bic".'
+        )
+    if structure.periodic and not experiment.warp.interval.all():
+        raise UnsupportedModelError(
+            f"The model is periodic and some of {experiment.names} are unbounded, so the integral "
+            "of the Fisher information may count each distribution endlessly. Bound them to one "
+            "period."
+        )
+    return information
+
+
+def volume(information: Information, mcse: float, rng: np.random.Generator) -> Volume:
+    experiment = information.experiment
+    opening = opening_proposal(experiment, rng)
+    z = possible_draws(experiment, opening, 64, rng)[0]
+    _refuse_redundancy(information, z)
+    _refuse_repeats(experiment, z)
+    integrand = partial(_log_root_determinant, information)
+    return Volume(*integrate(integrand, opening, mcse, rng, experiment.names), experiment.size)
+
+
+def evidence(
+    information: Information, estimate: np.ndarray, mcse: float, rng: np.random.Generator
+) -> tuple[float, float]:
+    """The log integral of the root determinant times the likelihood, relative to its maximum."""
+    experiment = information.experiment
+    likelihood, warp = experiment.likelihood, experiment.warp
+    if isinstance(likelihood, Counts):
+        observed, estimate = (
+            DataSets(likelihood.table.counts[None]),
+            estimate[likelihood.table.coordinates],
+        )
+    else:
+        observed = DataSets(likelihood.sample.counts[None], likelihood.sample.data)
+
+    best = likelihood.log_likelihood(estimate[None], observed.weights, observed.data)
+
+    def integrand(z: np.ndarray) -> np.ndarray:
+        theta = warp.to_box(z)
+        scores = likelihood.log_likelihood(theta, observed.weights, observed.data)
+        return scores - best + _log_root_determinant(information, z)
+
+    opening = opening_proposal(experiment, rng)
+    centre = warp.from_box(warp.inside(warp.from_box(estimate)))[None]
+    precision = np.nan_to_num(information(centre)[0], posinf=0.0) + opening.stiffness(centre)[0]
+    scales = np.sqrt(np.diagonal(precision))
+    root = np.linalg.cholesky(np.linalg.inv(precision / np.outer(scales, scales))) / scales[:, None]
+    near = Mixture.single(centre[0], root, 4.0)
+    return integrate(integrand, near.joined(opening, 0.5), mcse, rng, experiment.names)
+
+
+def stable_from(volumes: list[Volume], n: int) -> int:
+    """The least sample size past which FIA orders these models as their dimensions do."""
+    pairs = ((a, b) for a in volumes for b in volumes if a.k > b.k and np.isfinite(a.log + b.log))
+    logs = (2 * (b.fia - a.fia) / (a.k - b.k) for a, b in pairs)
+    return int(np.ceil(n * np.exp(min(max(logs, default=-np.inf), 40))))
+
+
+def _log_root_determinant(information: Information, z: np.ndarray) -> np.ndarray:
+    experiment = information.experiment
+    logs = np.full(len(z), -np.inf)
+    allowed = np.flatnonzero(experiment.is_allowed(experiment.warp.to_box(z)))
+    if experiment.structure and allowed.size:
+        allowed = allowed[experiment.is_possible(experiment.warp.to_box(z[allowed]))]
+    step = max(1, (1 << 20) // experiment.size**2)
+    for part in (allowed[i : i + step] for i in range(0, len(allowed), step)):
+        with np.errstate(all="ignore"):
+            sign, size = np.linalg.slogdet(information(z[part]))
+        logs[part] = np.where((sign > 0) & np.isfinite(size), size / 2, -np.inf)
+    return logs
+
+
+def _refuse_redundancy(information: Information, z: np.ndarray) -> None:
+    matrices = np.nan_to_num(information(z), posinf=0.0, neginf=0.0)
+    scales = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)) + 1e-150
+    values, vectors = np.linalg.eigh(matrices / scales[:, :, None] / scales[:, None, :])
+    # Differences leave a null direction an eigenvalue near the square of their error.
+    if np.quantile(values[:, 0], 0.75) < 1e-9:
+        redundant = np.median(np.abs(vectors[:, :, 0]), axis=0) > 1e-3
+        raise UnsupportedModelError(
+            "The Fisher information is singular: the data cannot identify "
+            f"{information.experiment.likelihood.space.describe(redundant)} separately. Fix or "
+            'remove the redundant parameters, or use penalty="nml", which does not mind them.'
+        )
+
+
+def _refuse_repeats(experiment: Experiment, z: np.ndarray) -> None:
+    """A distribution that two distant points both give would be counted twice."""
+    likelihood = experiment.likelihood
+    if not isinstance(likelihood, Counts) or likelihood.unimodal:
+        return
+    theta = experiment.warp.inside(z[:32])
+    p = np.exp(likelihood.terms(theta))
+    expected = DataSets(np.nan_to_num(p) * 1e3)
+    found = experiment.climb(experiment.warp.inside(z[32:]), expected, Settings(passes=40))
+    ends, middles = (np.exp(likelihood.terms(x)) for x in (found.theta, (found.theta + theta) / 2))
+    twins = (np.abs(ends - p).max(axis=1) < 1e-7) & (np.abs(middles - p).max(axis=1) > 1e-2)
+    if np.sum(twins & (p.min(axis=1) > 1e-4)) > 1:
+        raise UnsupportedModelError(
+            f"Distant values of {experiment.names} give one distribution, as when labels can "
+            "switch, so the integral of the Fisher information would count it more than once. "
+            'Order or bound them so that each is given once, or use penalty="nml".'
+        )

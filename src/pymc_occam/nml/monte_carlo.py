@@ -1,0 +1,184 @@
+"""Adapts the proposal, then draws weights until their mean can be trusted."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pymc_occam.errors import FitError, UnsupportedModelError
+from pymc_occam.nml.experiment import FARTHEST, Experiment
+from pymc_occam.nml.opening import opening_proposal
+from pymc_occam.nml.proposal import Mixture, fit_mixture, tempered
+from pymc_occam.nml.result import Complexity
+from pymc_occam.nml.weights import Plan, Weights, draw_weights
+from pymc_occam.runtime import Runner, substream
+
+MOST_PARAMETERS = 60
+MOST_ELEMENTS = 2_000_000
+MOST_DATA_SETS = 3_000_000
+_LEAST_DATA_SETS = 2000
+_MOST_ROUNDS = 14
+_MOST_POINTS = 256
+_OTHERWISE = 'penalty="fia", "aic" or "bic"'
+
+
+def estimate(
+    experiment: Experiment, mcse: float, seed: np.random.SeedSequence, runner: Runner
+) -> Complexity:
+    """The log normaliser to a standard error of `mcse`, or a refusal."""
+    if experiment.size > MOST_PARAMETERS or experiment.likelihood.width > MOST_ELEMENTS:
+        raise UnsupportedModelError(
+            f"Monte Carlo NML is limited to {MOST_PARAMETERS} parameters that are estimated "
+            f"together, and to arrays of {MOST_ELEMENTS:,} elements. This model has "
+            f"{experiment.size} ({experiment.names}) and {experiment.likelihood.width:,}. Use "
+            'penalty="aic" or "bic".'
+        )
+    source = _Source(experiment, seed, runner)
+    plan, variance = _adapt(source, mcse)
+    parts: list[Weights] = []
+    wanted, patience = max(_LEAST_DATA_SETS, 0.7 * variance / mcse**2), 4
+    while True:
+        if wanted > MOST_DATA_SETS:
+            raise FitError(
+                f"An mcse of {mcse:g} would take about {wanted:,.0f} simulated data sets, and the "
+                f"limit is {MOST_DATA_SETS:,}. Ask oc.complexity for a larger `mcse` and pass the "
+                f"values as the penalty, or use {_OTHERWISE}."
+            )
+        count = sum(len(part.tries) for part in parts)
+        parts.append(source.draw(plan, int(wanted) - count, keep=False))
+        weights = Weights.joined(parts)
+        count, shares = len(weights.tries), softmax(weights.logs)
+        error = _relative_error(weights)
+        if error > mcse:
+            wanted = count * np.clip(1.05 * (error / mcse) ** 2, 1.1, 3)
+        elif _has_light_tail(shares, error):
+            break
+        elif patience:
+            wanted, patience = 2 * count, patience - 1
+        else:
+            raise FitError(
+                f"A few of {count:,} simulated data sets carry too much of the normaliser for its "
+                f"error to be known. Narrow the range of {experiment.names}, or use {_OTHERWISE}."
+            )
+    if shares @ weights.unsettled > mcse / 10:
+        raise FitError(
+            f"For too many simulated data sets the ascent in {experiment.names} did not finish, "
+            f"which would make the normaliser too small. Bound them, or use {_OTHERWISE}."
+        )
+    value = logsumexp(weights.logs) - np.log(weights.tries.sum())
+    return Complexity(float(value), error, "monte-carlo", f"{count:,} simulated data sets")
+
+
+class _Source:
+    """Numbers its batches, so that each has its own stream wherever it is drawn."""
+
+    def __init__(
+        self, experiment: Experiment, seed: np.random.SeedSequence, runner: Runner
+    ) -> None:
+        self.experiment, self.seed, self.runner, self.batches = experiment, seed, runner, 0
+        self.rng = substream(seed, 0)
+
+    def draw(self, plan: Plan, count: int, keep: bool = True) -> Weights:
+        """Without `keep`, the posterior draws are let go."""
+        experiment = self.experiment
+        bulk = 2 * experiment.likelihood.width + (plan.points + experiment.size) * experiment.size
+        most = int(np.clip((1 << 20) // bulk, 8, 1024))
+        # An even number of equal batches keeps two workers busy to the end.
+        batches = 1 if count <= min(most, 512) else 2 * -(-count // (2 * most))
+        keys = range(self.batches, self.batches + batches)
+        self.batches += batches
+        task = partial(_draw_batch, plan, -(-count // batches), self.seed, keep)
+        return Weights.joined(self.runner.map(task, experiment, keys, description="Normalising"))
+
+
+def _draw_batch(
+    plan: Plan,
+    count: int,
+    seed: np.random.SeedSequence,
+    keep: bool,
+    experiment: Experiment,
+    key: int,
+) -> Weights:
+    with np.errstate(all="ignore"):
+        weights = draw_weights(experiment, plan, count, substream(seed, 1, key))
+    return weights if keep else replace(weights, posterior=np.empty((count, 0, 0)))
+
+
+def _adapt(source: _Source, mcse: float) -> tuple[Plan, float]:
+    """A plan, and the relative variance of one weight under it."""
+    experiment = source.experiment
+    opening, size = opening_proposal(experiment, source.rng), experiment.size
+    plan = Plan(opening, 32, 1, min(1e-4, mcse / 100))
+    count, variances, settled = 300 + 50 * size, [np.inf], 0
+    for _ in range(_MOST_ROUNDS):
+        weights = source.draw(plan, count)
+        shares, flattened = tempered(weights.logs, count / 12)
+        z, worth = weights.posterior.reshape(-1, size), 1 / (shares @ shares)
+        kept = weights.posterior.shape[1]
+        fitted = fit_mixture(z, np.repeat(shares / kept, kept), worth, source.rng)
+        plan = replace(plan, proposal=_defended(fitted, opening))
+        if shares @ weights.worth < 6 and plan.points < _MOST_POINTS:
+            plan = replace(plan, points=2 * plan.points)
+        variances.append(count * _relative_error(weights) ** 2)
+        settled += not flattened
+        # Adapting pays only while it shortens the run by more than it costs.
+        saved = (variances[-2] - variances[-1]) / mcse**2
+        if settled >= 2 and (saved < 4 * count or variances[-1] > 0.8 * variances[-2]):
+            break
+    _check_reach(experiment, z, np.repeat(softmax(weights.logs) / kept, kept))
+    return _with_enough_starts(source, plan, mcse), variances[-1]
+
+
+def _defended(fitted: Mixture, opening: Mixture) -> Mixture:
+    """Heavy tails bound the weights of the data sets that the pilot has not seen."""
+    main = int(np.argmax(fitted.shares))
+    wider = Mixture.single(fitted.centres[main], 1.3 * fitted.roots[main], 2.0)
+    return fitted.joined(wider.joined(opening, 0.5), 0.15)
+
+
+def _with_enough_starts(source: _Source, plan: Plan, mcse: float) -> Plan:
+    """The fewest starts that lose a negligible part of what twice as many or more would find."""
+    if source.experiment.unimodal:
+        return plan
+    count = int(np.clip(4 / mcse, 200, 2000))
+    for most in (6, 16, 48):
+        weights = source.draw(replace(plan, starts=most), count)
+        totals = logsumexp(weights.by_start, axis=1)
+        enough = 1 + int(np.argmax(totals[-1] - totals < mcse / 10))
+        if 2 * enough <= most:
+            # Where a second start was ever needed, the pilot may have been lucky with the last.
+            return replace(plan, starts=enough + (enough > 1))
+    raise FitError(
+        f"The likelihood has so many maxima in {source.experiment.names} that more starts keep "
+        f"finding higher ones. Narrow their range, or use {_OTHERWISE}."
+    )
+
+
+def _check_reach(experiment: Experiment, z: np.ndarray, shares: np.ndarray) -> None:
+    if experiment.luck is None or experiment.structure is None:
+        return
+    theta = experiment.warp.to_box(z)
+    parts = experiment.likelihood.chunks(len(theta))
+    extremity = np.concatenate([experiment.structure.extremity(theta[part]) for part in parts])
+    if shares @ (extremity > FARTHEST - 3) > 2e-3:
+        raise FitError(
+            f"The priors of {experiment.names} are so wide that the normaliser rests on scales or "
+            "rates beyond 1e-11 to 1e11, where the likelihood cannot be computed. Narrow them."
+        )
+
+
+def _relative_error(weights: Weights) -> float:
+    """The standard error of the log of the weights' sum over the number of tries."""
+    residuals = softmax(weights.logs) - weights.tries / weights.tries.sum()
+    return float(np.linalg.norm(residuals))
+
+
+def _has_light_tail(shares: np.ndarray, error: float) -> bool:
+    """Whether the error is shared among many weights, or else the tail has a variance."""
+    if shares.max() < 0.3 * error:
+        return True
+    from arviz_stats.base import array_stats
+
+    shape = array_stats.pareto_khat(shares, chain_axis=None, tail="right", r_eff=1.0)
+    return bool(shape < 0.6 and shares.max() < 0.7 * error)

@@ -1,0 +1,97 @@
+"""Integrals over the parameters, by randomised quasi-Monte Carlo under an adapted proposal."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtri, logsumexp, ndtri, softmax
+
+from pymc_occam.errors import FitError
+from pymc_occam.nml.proposal import Mixture, effective_size, fit_mixture, tempered
+
+MOST_POINTS = 1 << 24
+_REPLICATES = 16
+_MOST_ROUNDS = 30
+_POINTS_AT_ONCE = 1 << 14
+_BITS = 30
+
+type Integrand = Callable[[np.ndarray], np.ndarray]
+
+
+def integrate(
+    log_integrand: Integrand, opening: Mixture, mcse: float, rng: np.random.Generator, names: str
+) -> tuple[float, float]:
+    """The log of an integral over z, and its standard error from independent randomisations."""
+    from scipy.stats import qmc
+
+    proposal, size = _adapt(log_integrand, opening, rng, names), opening.centres.shape[1]
+    parts = len(proposal.shares)
+    # Whole shares of 64 points keep the pooled sample a draw from exactly this mixture.
+    quotas = np.maximum(np.round(64 * proposal.shares), 1).astype(int)
+    proposal = Mixture(quotas / quotas.sum(), proposal.centres, proposal.roots, proposal.freedoms)
+    engines = [qmc.Sobol(size + 1, bits=_BITS, rng=rng) for _ in range(parts)]
+    shifts = rng.integers(1 << _BITS, size=(parts, _REPLICATES, 1, size + 1))
+    sums, largest, done = np.full(_REPLICATES, -np.inf), -np.inf, 0
+    wanted = 8
+    while wanted * quotas.sum() * _REPLICATES <= MOST_POINTS:
+        step = min(wanted - done, max(1, _POINTS_AT_ONCE // (64 * _REPLICATES)))
+        cubes = [_next_points(*pair) for pair in zip(engines, step * quotas, shifts, strict=True)]
+        z = np.concatenate([_placed(proposal, *pair) for pair in enumerate(cubes)], axis=1)
+        flat = z.reshape(-1, size)
+        logs = (log_integrand(flat) - proposal.log_density(flat)).reshape(_REPLICATES, -1)
+        sums, largest = np.logaddexp(sums, logsumexp(logs, axis=1)), max(largest, logs.max())
+        done += step
+        if done < wanted:
+            continue
+        total = logsumexp(sums)
+        error = float(np.std(softmax(sums), ddof=1) * np.sqrt(_REPLICATES))
+        if error <= mcse and largest - total < np.log(mcse):
+            return float(total - np.log(done * quotas.sum() * _REPLICATES)), error
+        if (error / mcse) * done * quotas.sum() * _REPLICATES > 4 * MOST_POINTS:
+            break
+        wanted *= 2
+    raise FitError(
+        f"The integral over {names} would not reach an error of {mcse:g} within {MOST_POINTS:,} "
+        'points. Ask oc.complexity for a larger `mcse`, narrow their range, or use penalty="nml".'
+    )
+
+
+def _adapt(
+    log_integrand: Integrand, opening: Mixture, rng: np.random.Generator, names: str
+) -> Mixture:
+    size = opening.centres.shape[1]
+    proposal, count, settled = opening, 1000 + 30 * size * min(size, 20), 0
+    for _ in range(_MOST_ROUNDS):
+        z = proposal.draw(count, rng)
+        logs = log_integrand(z) - proposal.log_density(z)
+        inside = np.isfinite(logs)
+        if inside.sum() < 3 * size + 10:
+            if count > 1 << 19:
+                break
+            count *= 4
+            continue
+        shares, flattened = tempered(logs[inside], inside.sum() / 10)
+        fitted = fit_mixture(
+            z[inside], shares, min(effective_size(np.log(shares + 1e-300)), 2000), rng
+        )
+        proposal, settled = fitted.joined(opening, 1 / 8), settled + (not flattened)
+        if settled == 2:
+            return proposal
+    raise FitError(
+        f"The region of {names} that carries the integral could not be found. Build any "
+        'constraints into the priors, narrow their range, or use penalty="nml".'
+    )
+
+
+def _next_points(engine: Any, count: int, shifts: np.ndarray) -> np.ndarray:
+    """The sequence's next points, under each replicate's digital shift."""
+    # The first call to the engine must ask for a power of two.
+    cube = np.vstack([engine.random(1), engine.random(count - 1)])
+    return (((cube * (1 << _BITS)).astype(np.int64) ^ shifts) + 0.5) / (1 << _BITS)
+
+
+def _placed(proposal: Mixture, part: int, cube: np.ndarray) -> np.ndarray:
+    """Points of the unit cube as draws from one component."""
+    freedom = proposal.freedoms[part]
+    spreads = np.sqrt(freedom / chdtri(freedom, cube[..., :1]))
+    return proposal.centres[part] + (ndtri(cube[..., 1:]) * spreads) @ proposal.roots[part].T

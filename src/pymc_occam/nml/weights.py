@@ -1,0 +1,129 @@
+"""Importance weights whose mean is the normaliser.
+
+Draw θ from a proposal π, and data y from f(· | θ). Then C = E[max f(y | ·) / m(y)], where m is the
+marginal likelihood under π. m(y) is estimated by importance sampling around the posterior mode,
+with the θ that made y among the points. That makes the reciprocal of the estimate unbiased,
+provided that the other points are placed by y alone.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_occam.errors import FitError
+from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.maximise import maximise
+from pymc_occam.nml.experiment import DataSets, Experiment
+from pymc_occam.nml.proposal import Mixture, log_sum_exp, student_draws, student_log_density
+from pymc_occam.nml.suprema import climb_from, further_start, possible_draws
+from pymc_occam.nml.tilted import Posterior, with_unit_weight
+
+_FREEDOM = 7.0
+_ROUGHLY = Settings(tolerance=2e-2, kinks=False, ridge=1e-8, passes=60)
+_KEPT_POINTS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The proposal, the points for each marginal likelihood, and the starts for each fit."""
+
+    proposal: Mixture
+    points: int
+    starts: int
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Weights:
+    """By data set.
+
+    Attributes
+    ----------
+    by_start
+        The log weight after each start, (starts, sets).
+    tries
+        The draws of θ that it took to find a possible one. The others have weight zero.
+    unsettled
+        What the best ascent was still gaining when it was stopped.
+    worth
+        The effective number of points behind the marginal likelihood.
+    posterior
+        A few draws in z from each data set's posterior.
+    """
+
+    by_start: np.ndarray
+    tries: np.ndarray
+    unsettled: np.ndarray
+    worth: np.ndarray
+    posterior: np.ndarray
+
+    @property
+    def logs(self) -> np.ndarray:
+        return self.by_start[-1]
+
+    @classmethod
+    def joined(cls, parts: list["Weights"]) -> "Weights":
+        by_start, *rest = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(np.hstack(by_start), *map(np.concatenate, rest))
+
+
+def draw_weights(
+    experiment: Experiment, plan: Plan, count: int, rng: np.random.Generator
+) -> Weights:
+    proposal, warp, size = plan.proposal, experiment.warp, experiment.size
+    origin, tries = possible_draws(experiment, proposal, count, rng)
+    sets = experiment.draw(warp.to_box(origin), rng)
+
+    centre, root = _laplace(experiment, proposal, sets, rng)
+    steps = student_draws((count, plan.points, size), _FREEDOM, rng)
+    steps[:, 0] = np.linalg.solve(root, (origin - centre)[..., None])[..., 0]
+    z = centre[:, None] + steps @ root.mT
+    z[:, 0] = origin
+    theta = warp.to_box(z)
+    scores = experiment.scores(theta, sets)
+    if not np.isfinite(scores[:, 0]).all():
+        raise FitError(
+            f"At some values of {experiment.names}, the data that the model draws round to values "
+            "that it cannot score. Keep its scales and shapes further from zero."
+        )
+    ratios = scores + proposal.log_density(z.reshape(-1, size)).reshape(scores.shape)
+    ratios -= student_log_density(np.vecdot(steps, steps), size, _FREEDOM)
+    total = log_sum_exp(ratios, axis=1)
+    log_marginal = total + np.linalg.slogdet(root)[1] - np.log(plan.points)
+
+    merit, everyone = scores + experiment.log_luck(theta), np.arange(count)
+    best, unsettled, by_start = merit.max(axis=1), np.zeros(count), []
+    for turn in range(plan.starts):
+        if turn:
+            start = further_start(experiment, proposal, sets, turn - 1, rng)
+        else:
+            start = z[everyone, merit.argmax(axis=1)]
+        values, gains = climb_from(experiment, start, sets, plan.tolerance)
+        best, unsettled = np.maximum(best, values), np.where(values > best, gains, unsettled)
+        by_start.append(best - log_marginal)
+
+    shares = np.exp(ratios - total[:, None])
+    marks = (np.arange(_KEPT_POINTS) + rng.random((count, 1))) / _KEPT_POINTS
+    picked = (np.cumsum(shares, axis=1)[:, None, :-1] < marks[:, :, None]).sum(axis=-1)
+    worth = 1 / np.vecdot(shares, shares)
+    return Weights(np.array(by_start), tries, unsettled, worth, z[everyone[:, None], picked])
+
+
+def _laplace(
+    experiment: Experiment, proposal: Mixture, sets: DataSets, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each posterior's mode and the root of its covariance. A poor answer costs only variance."""
+    pool = possible_draws(experiment, proposal, 256 if sets.data is None else 24, rng)[0]
+    merit = experiment.shared_scores(experiment.warp.to_box(pool), sets)
+    starts = pool[np.argmax(merit + proposal.log_density(pool), axis=1)]
+    posterior = Posterior(experiment.likelihood, experiment.warp, proposal)
+    weights = with_unit_weight(sets.weights)
+    found = maximise(posterior, starts, weights=weights, data=sets.data, settings=_ROUGHLY)
+    # No direction may be much wider than the proposal itself, however flat it is at the mode.
+    basis = np.where(np.isfinite(found.basis), found.basis, 0.0)
+    stiffness = basis.mT @ proposal.stiffness(found.theta) @ basis
+    values, vectors = np.linalg.eigh(stiffness)
+    root = basis @ (vectors / np.sqrt(np.maximum(values / 2, 1.0))[:, None, :])
+    lost = ~(np.linalg.slogdet(root)[1] > -np.inf) | ~np.isfinite(found.value)
+    root[lost] = proposal.roots[0]
+    return found.theta, root
