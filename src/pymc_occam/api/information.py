@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_occam.decision.adequacy import FittedCells, fitted_cells, log_probabilities
 from pymc_occam.dp import information
 from pymc_occam.dp.cells import (
     Cells,
@@ -20,6 +21,7 @@ from pymc_occam.dp.cells import (
 from pymc_occam.dp.data import as_rows
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.dp.ties import tie_rows
+from pymc_occam.likelihood.fit import Fit
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
 
 _DEFAULT_DRAWS = 4000
@@ -67,8 +69,9 @@ def entropy(
 
 def kl_divergence(
     p: Any,
-    q: Any,
+    q: Any = None,
     *,
+    given: Any = None,
     kind: Kind | tuple[Kind, Kind] | None = None,
     draws: int | None = None,
     prior: DirichletProcess | None = None,
@@ -77,11 +80,19 @@ def kl_divergence(
 ) -> float | np.ndarray:
     """Give the sum of p log(p / q), in nats: infinite if q rules out something that p allows.
 
+    ``kl_divergence(fit, draws=4000)`` is the posterior of KL(F, fitted model) for each observation
+    of discrete data. It tells how good a model is outright, where `compare` ranks it among others.
+    With covariates, it is the mean over the sets of rows that have one fitted distribution.
+
     Parameters
     ----------
-    p, q : array_like, str or mapping
+    p, q : array_like, str, mapping or Fit
         Data or tables, as for `entropy`. They are matched by label: that of a Series is its index,
-        and that of a plain table is the position, from 0.
+        and that of a plain table is the position, from 0. A `Fit` is given alone, or as `q` if its
+        model has no covariates.
+    given : array_like, optional
+        With a `Fit` alone, a label for each row. The outcome is then judged within each label,
+        which shows what the model loses by ignoring it.
     kind : {"data", "table"} or a pair of them, optional
         How to read both arrays, or each.
     draws, prior, random_seed, progressbar
@@ -99,6 +110,19 @@ def kl_divergence(
     >>> oc.kl_divergence(list("hhth"), {"h": 0.5, "t": 0.5}, draws=100, random_seed=1).shape
     (100,)
     """
+    if q is None or isinstance(p, Fit) or given is not None:
+        if not isinstance(p, Fit) or q is not None:
+            raise TypeError(
+                "Call kl_divergence(p, q) with data or a table as p, or kl_divergence(fit) with "
+                "the result of oc.fit alone. Only the second takes `given`."
+            )
+        return _from_fit(fitted_cells(p, prior, given), draws, prior, random_seed, progressbar)
+    if isinstance(q, Fit):
+        cells = read_cells(p, kind[0] if isinstance(kind, tuple) else kind)
+        cells = cells if draws is None and prior is None else cells.under(prior)
+        alike = np.zeros(len(cells.masses), dtype=int)
+        fitted = FittedCells(cells.masses, log_probabilities(q, cells.points), alike)
+        return _from_fit(fitted, draws, prior, random_seed, progressbar)
     p, q = (list(each) if isinstance(each, Iterator) else each for each in (p, q))
     p_kind, q_kind = kind if isinstance(kind, tuple) else (kind, kind)
     first = read_cells(p, p_kind, beside_table=is_fractional_table(q) and len(p) == len(q))
@@ -170,6 +194,20 @@ def mutual_information(
         return lambda masses: information.mutual_information_of(masses, *codes)
 
     return _measure(functional, cells, draws, prior, random_seed, progressbar)
+
+
+def _from_fit(
+    cells: FittedCells,
+    draws: int | None,
+    prior: DirichletProcess | None,
+    random_seed: RandomSeed,
+    progressbar: bool,
+) -> float | np.ndarray:
+    counts, log_q, strata = (x[cells.counts > 0] for x in cells)
+    if draws is None and prior is None:
+        return float(information.kl_of(counts / counts.sum(), log_q, strata))
+    sampling = _sampling(draws, random_seed, progressbar)
+    return information.kl_draws(counts, log_q, *sampling, strata=strata)
 
 
 def _table_axes(ndim: int, given: Any) -> list:

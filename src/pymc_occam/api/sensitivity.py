@@ -82,6 +82,6 @@ def _read_grid(concentrations: ArrayLike) -> list[float]:
         raise TypeError(f"concentrations must be a list of numbers, not {concentrations!r}.")
     if not (values.size and np.isfinite(values).all() and (values >= 0).all()):
         raise ValueError(
-            f"concentrations must be one or more finite numbers, at least 0, not {concentrations!r}."
+            f"concentrations must be finite numbers of at least 0, not {concentrations!r}."
         )
     return np.unique(values).astype(float).tolist()

@@ -15,8 +15,8 @@ from pymc_occam.likelihood.sample import Data
 from pymc_occam.likelihood.singularities import singular
 from pymc_occam.likelihood.transitions import ChainLikelihood
 
-# Within about a ten-thousandth of a standard error of the maximum.
-_CAREFUL = Settings(tolerance=1e-8)
+# Within about a thousandth of a standard error of the maximum.
+_CAREFUL = Settings(tolerance=1e-6)
 _PROBES = 16
 # Numbers held for one block of refits. It depends on the model alone, and so do the results.
 _BLOCK_NUMBERS, _MOST_MEMBERS = 2**20, 1000

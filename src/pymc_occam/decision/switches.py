@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -35,7 +36,7 @@ class Path:
         rankings = {c: self._ranking(c, draws) for c in concentrations}
         switches = [
             switch
-            for low, high in zip(concentrations, concentrations[1:], strict=False)
+            for low, high in pairwise(concentrations)
             for switch in self._switches(low, rankings[low], high, rankings[high])
         ]
         names = list(self.field.likelihoods)

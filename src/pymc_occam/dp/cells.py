@@ -45,7 +45,7 @@ class Cells:
             raise TypeError(f"prior must be a DirichletProcess, not {type(prior).__name__}.")
         if prior is None or prior.base is None or prior.concentration == 0:
             return self
-        values, probabilities = _listed(prior.base)
+        values, probabilities = listed(prior.base)
         seen = conformed(self.points, prior.base), self.masses
         points, masses = merge([seen, (values, prior.concentration * probabilities)])
         return replace(self, points=points, masses=masses)
@@ -190,7 +190,7 @@ def _counted(points: np.ndarray) -> Cells:
     return Cells(*tally(points), observed=True)
 
 
-def _listed(base: BaseMeasure) -> Atoms:
+def listed(base: BaseMeasure) -> Atoms:
     """List the atoms of a base, leaving out tails too thin to change a sum."""
     if base.atoms is not None:
         return base.atoms
