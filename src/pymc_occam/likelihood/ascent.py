@@ -73,6 +73,7 @@ class Ascent:
         self.measurements = np.zeros(count, dtype=int)  # at the present point
         self.steps = np.zeros(count, dtype=int)  # since the last measurement
         self.stalls = np.zeros(count, dtype=int)
+        self.noisy = np.zeros(count, dtype=bool)
         self.gain = np.full(count, np.inf)
         # The line search: a direction in the basis, a trial length and a bracket.
         self.heading = np.zeros((count, size))
@@ -101,6 +102,7 @@ class Ascent:
             self.gradient[i],
             self.basis[i],
             self.settings.ridge,
+            self.noisy[i],
         )
         self.basis[i], self.saddle[i], self.steps[i] = found.basis, found.saddle, 0
         if found.exact:
@@ -146,7 +148,8 @@ class Ascent:
         self.trials[i] += 1
         patience = 12 if self.settings.smooth else 40
         steep = (new_slope > 0.9 * slope) & ~self.saddle[i] & (self.trials[i] < patience)
-        accept = rose & ~steep
+        folded = np.abs(direction[:, self.objective.chart.folded]).max(axis=1, initial=0)
+        accept = rose & (~steep | (length * folded > 2 * _LONGEST_FOLDED_STEP))
 
         short = self.short[i] = np.where(rose, length, self.short[i])
         long = self.long[i] = np.where(rose, self.long[i], length)
@@ -181,7 +184,7 @@ class Ascent:
         self.steps[i] += 1
         self.measurements[i], self.saddle[i] = 0, False
         if self.settings.smooth:
-            poor_model = (length < 0.05) | (length > 20)
+            poor_model = ((length < 0.05) | (length > 20)) & (self.steps[i] > 2)
             self.stale[i] = poor_model | (self.steps[i] >= self.steps_between_measurements)
         self._aim(i[~self.stale[i]])
 
@@ -193,6 +196,7 @@ class Ascent:
             self._finish(i, converged=True)
             return
         self.stalls[i] += 1
+        self.noisy[i] |= (self.stalls[i] > 1) & (self.gain[i] > _GOOD_ENOUGH)
         exhausted = (self.measurements[i] >= 3) | (self.stalls[i] > 8)
         self.stale[i[~exhausted]] = True
         self._finish(i[exhausted], converged=self.gain[i[exhausted]] < _GOOD_ENOUGH)

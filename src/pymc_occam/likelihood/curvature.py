@@ -43,15 +43,16 @@ def measure(
     gradient: np.ndarray,
     basis: np.ndarray,
     ridge: float,
+    noisy: np.ndarray,
 ) -> Curvature:
-    """Measure the curvature at `u`, starting from a rough `basis`."""
+    """Measure the curvature at `u` from a rough `basis`, with long steps for `noisy` members."""
     hessian = objective.hessian(u, members, gradient)
     if hessian is not None and np.isfinite(hessian).all():
         found, worst = _rebased(basis, -basis.mT @ hessian @ basis, ridge, exact=True)
         # A Hessian formed along the axes has lost what lies beyond the square of this.
         if worst < 1e5 or ridge > 1e-13:
             return found
-    basis, local = _by_differences(objective, u, members, gradient, basis.copy())
+    basis, local = _by_differences(objective, u, members, gradient, basis.copy(), noisy)
     return _rebased(basis, local, ridge, exact=False)[0]
 
 
@@ -99,16 +100,17 @@ def _by_differences(
     members: np.ndarray,
     gradient: np.ndarray,
     basis: np.ndarray,
+    noisy: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Minus the Hessian in the basis, whose columns are shortened where they overshoot."""
     count, size = u.shape
     change = np.zeros((count, size, size))
-    least = 1e-6 if objective.likelihood.terms.has_gradient else 1e-3
+    least = np.where(noisy, 0.1, 1e-6 if objective.likelihood.terms.has_gradient else 1e-3)
     rows, columns = np.nonzero(np.ones((count, size), dtype=bool))
-    for attempt in range(12):
+    for attempt in range(6):
         direction = basis[rows, :, columns]
         rounding = _EPS / np.max(np.abs(direction) / (np.abs(u[rows]) + 1e-300), axis=1)
-        step = np.clip(1e4 * rounding, least, 0.5)[:, None] * (-1) ** attempt
+        step = np.clip(1e4 * rounding, least[rows], 0.5)[:, None] * (-1) ** attempt
         value, moved = objective(u[rows] + step * direction, members[rows])
         slope = (gradient[rows] - moved) / step
         # The step's squared length in standard errors, against the distance still to climb.
@@ -119,7 +121,7 @@ def _by_differences(
         rows, columns = rows[~valid], columns[~valid]
         if not rows.size:
             break
-        basis[rows, :, columns] *= 1e-2
+        basis[rows, :, columns] *= 1e-2 if attempt < 2 else 1e-5
     return basis, basis.mT @ change
 
 

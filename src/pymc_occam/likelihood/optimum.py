@@ -20,7 +20,7 @@ from pymc_occam.likelihood.space import MOST_FITTED
 
 # Once redundant coordinates are held, no direction needs damping.
 POLISHING = Settings(ridge=1e-24)
-_MOST_NOISE = 0.05
+_MOST_NOISE = 0.08
 
 
 class Status(StrEnum):
@@ -95,7 +95,7 @@ def find_optimum(likelihood: Likelihood, start: np.ndarray | None = None) -> Opt
     diagnosis = examine(best, space.continuous)
     if space.continuous.any() and not _plainly_regular(best, diagnosis):
         identification = identify(likelihood, best, rng)
-        best = _polish(likelihood, best, identification.free)
+        best = _polish(likelihood, best, identification.free, diagnosis)
         if singular(likelihood, best)[0]:
             raise FitError(explain_unbounded(likelihood, best))
         diagnosis = examine(best, identification.free)
@@ -131,8 +131,11 @@ def _plainly_regular(best: Maxima, diagnosis: Diagnosis) -> bool:
     return bool(np.linalg.norm(amplification(best.basis[0]), axis=1).max() < 100)
 
 
-def _polish(likelihood: Likelihood, best: Maxima, free: np.ndarray) -> Maxima:
+def _polish(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> Maxima:
+    """Climb on without damping, moving only the identified coordinates."""
     same = free.sum() == best.basis.shape[1]
+    if same and found.noise > 1e-4 and not found.runaway.any():
+        return best
     polished = maximise(likelihood, best.theta, free=free, settings=POLISHING)
     worse = polished.value[0] < best.value[0] - 1e-7 or not polished.converged[0]
     return best if same and best.converged[0] and worse else polished

@@ -4,7 +4,7 @@ The Hessian at the maximum cannot say: it loses rank on a boundary and at coinci
 components. The rank is a property of the model, so it is read at points in general position.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
@@ -35,18 +35,8 @@ def identify(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> 
     space = likelihood.space
     continuous = np.flatnonzero(space.continuous)
     threshold = 1e-11 if likelihood.terms.has_gradient else 1e-7
-    start = np.where(space.continuous, space.start, best.theta)
-    unsaturated = Maxima(start, best.value, best.converged, best.basis, best.walled)
-    points = np.vstack(
-        [
-            scatter(likelihood, around, np.array([spread]), rng)
-            for spread in (0.3, 1e-2)
-            for around in (best, unsaturated)
-        ]
-        + [best.theta]
-    )
     found: Identification | None = None
-    for theta in points[np.isfinite(likelihood.log_likelihood(points))]:
+    for theta in _general_points(likelihood, best, rng):
         matrices = [m[np.isfinite(m).all(axis=1)] for m in likelihood.sensitivities(theta, rng)]
         ranked = [
             _pivots(m[:, continuous], theta[continuous], threshold) for m in matrices if m.size
@@ -68,6 +58,19 @@ def identify(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> 
         )
     _refuse_steps(likelihood, best, space.continuous & ~found.free, rng)
     return found
+
+
+def _general_points(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> np.ndarray:
+    """Valid points about the maximum, and about the start, where nothing has saturated."""
+    space = likelihood.space
+    start = replace(best, theta=np.where(space.continuous, space.start, best.theta))
+    # Close to a special point, cancellation would pass for rank: that is the last resort.
+    for spreads in ([0.3, 1e-2], [1e-4], [0.0]):
+        points = np.vstack([scatter(likelihood, x, np.array(spreads), rng) for x in (best, start)])
+        points = points[np.isfinite(likelihood.log_likelihood(points))]
+        if len(points):
+            break
+    return points
 
 
 def count_choices(likelihood: Likelihood, theta: np.ndarray) -> int:

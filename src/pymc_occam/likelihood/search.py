@@ -88,11 +88,15 @@ class _Ends:
 
     @property
     def best(self) -> Maxima:
-        return self.found[[int(np.argmax(self.heights + _SAME_HEIGHT * self.found.converged))]]
+        """Among equals, the first: the one that the user's own start leads to."""
+        merit = self.heights + _SAME_HEIGHT * self.found.converged
+        return self.found[[int(np.argmax(merit >= merit.max() - 1e-9))]]
 
     @property
     def unbounded(self) -> bool:
-        return self.collapses or bool((self.found.value[self.spiked] > self.heights.max()).any())
+        return self.collapses or bool(
+            (self.found.value[self.spiked] > self.heights.max() + 0.01).any()
+        )
 
     def tally(self) -> tuple[int, int]:
         """How many ascents reached the best height, and how many converged below it."""

@@ -35,7 +35,9 @@ def can_collapse(likelihood: Likelihood, theta: np.ndarray) -> bool:
     weights[[0, 1], chosen] = 30 * counts.sum()
     starts = np.tile(theta, (2, 1))
     pulled = maximise(likelihood, starts, weights=weights, settings=Settings(passes=150))
-    return bool((likelihood.terms(pulled.theta)[[0, 1], chosen] > terms.max() + 12).any())
+    # That weight would narrow a shared scale by the root of 31, or 1.7 nats a dimension.
+    limit = terms.max() + 3 + 2 * len(likelihood.sample.values) / len(counts)
+    return bool((likelihood.terms(pulled.theta)[[0, 1], chosen] > limit).any())
 
 
 def explain_unbounded(likelihood: Likelihood, found: Maxima) -> str:

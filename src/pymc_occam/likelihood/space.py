@@ -11,12 +11,17 @@ MOST_FITTED = 5_000
 
 @dataclass(frozen=True)
 class Variable:
-    """A quantity that is reported on its natural scale."""
+    """A quantity that is reported on its natural scale.
+
+    It is `derived` if it is no parameter itself, and `latent` if it moves with effects that are
+    integrated out.
+    """
 
     name: str
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     derived: bool = False
+    latent: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,10 @@ def _loose_elements(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.nd
     unsteady = _moved(optimum, optimum.theta, np.diag(optimum.diagnosis.runaway), names)
     stepped = _moved(optimum, optimum.theta, np.diag(~space.continuous), names, step=1.0)
     typical = _moved(optimum, identification.at, np.abs(identification.null), names)
+    latent = {variable.name: variable.latent for variable in space.variables}
     return {
         name: (np.abs(redundant[name]) > 1e-4 * np.abs(typical[name]) + 1e-9).any(axis=0)
+        | latent[name]
         | unsteady[name].any(axis=0)
         | stepped[name].any(axis=0)
         for name in names

@@ -1,6 +1,7 @@
 """Small questions about PyTensor graphs."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import UnionType
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -8,6 +9,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, ViewOp
 from pytensor.graph import Apply, Constant, Variable, graph_replace
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scalar.math import Sigmoid
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, subtensor
 from pytensor.tensor.blockwise import Blockwise
@@ -49,10 +51,16 @@ def peel(variable: Variable) -> Variable:
         variable = variable.owner.inputs[0]
 
 
-def argument_of(variable: Variable, scalar_op: type) -> Variable | None:
+def argument_of(variable: Variable, scalar_op: type | UnionType) -> Variable | None:
     """The x of which the variable is a given elementwise function, if it is one."""
     inner = peel(variable)
     return inner.owner.inputs[0] if isinstance(op_of(inner), scalar_op) else None
+
+
+def without_link(variable: Variable, inverse_link: type | UnionType = Sigmoid | ps.Exp) -> Variable:
+    """The predictor under an inverse link; any other variable as it is."""
+    predictor = argument_of(variable, inverse_link)
+    return variable if predictor is None else predictor
 
 
 def value_inputs(node: Apply) -> list[Variable]:

@@ -20,7 +20,15 @@ from pymc_occam.likelihood.starts import ROUGHLY
 from pymc_occam.likelihood.structure import Structure
 from pymc_occam.model import names
 from pymc_occam.model.functions import GraphFunction
-from pymc_occam.model.graphs import arguments_of, flatten, has_loop, is_plain, op_of, substitute
+from pymc_occam.model.graphs import (
+    arguments_of,
+    flatten,
+    has_loop,
+    is_plain,
+    op_of,
+    substitute,
+    without_link,
+)
 from pymc_occam.model.mixtures import (
     component_scores,
     has_collapsed,
@@ -216,7 +224,8 @@ class GraphLikelihood(Likelihood):
         parts = [
             [part.terms] if part.dist is None else arguments_of(part.dist) for part in self.scored
         ]
-        return flatten([x.astype("float64") for part in parts for x in part])
+        # A link that has saturated would hide its predictor's slopes.
+        return flatten([without_link(x).astype("float64") for part in parts for x in part])
 
     def _data_sampler(self, dist: Variable) -> Sampler:
         return Sampler(self.layout.bind([dist])[0], dict([self._point]) | self._data)

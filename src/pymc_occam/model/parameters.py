@@ -150,8 +150,8 @@ def check_size(free: list[Free], needed: Sequence[Variable]) -> None:
         largest = max(sizes, key=sizes.__getitem__)
         raise UnsupportedModelError(
             f"The model has {sum(sizes.values()):,} parameters, and the limit is "
-            f"{spaces.MOST_FITTED:,}. If {largest!r} ({sizes[largest]:,}) holds group effects, give "
-            "them a shared prior with a free scale so that they are integrated out."
+            f"{spaces.MOST_FITTED:,}. If {largest!r} ({sizes[largest]:,}) holds group effects, "
+            "give them a shared prior with a free scale so that they are integrated out."
         )
 
 

@@ -1,11 +1,10 @@
 """Recognises generalised linear models, whose likelihoods have one maximum."""
 
 import pytensor.scalar as ps
-from pytensor.graph import Variable
 from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.random.basic import BernoulliRV, BinomialRV, NormalRV, PoissonRV
 
-from pymc_occam.model.graphs import affine_variables, argument_of, dependents, peel
+from pymc_occam.model.graphs import affine_variables, dependents, peel, without_link
 from pymc_occam.model.outcomes import Scored
 from pymc_occam.model.parameters import Layout
 
@@ -20,9 +19,9 @@ def is_unimodal(scored: list[Scored], layout: Layout) -> bool:
         affine = affine_variables([dist], [layout.theta])
         varying = dependents([dist], [layout.theta])
         if isinstance(op, BernoulliRV | BinomialRV):
-            predictor = _link(arguments[-1], Sigmoid)
+            predictor = without_link(arguments[-1], Sigmoid)
         elif isinstance(op, PoissonRV):
-            predictor = _link(arguments[0], ps.Exp)
+            predictor = without_link(arguments[0], ps.Exp)
         elif isinstance(op, NormalRV):
             predictor, scale = arguments[0], peel(arguments[1])
             if scale in varying and not (len(scored) == 1 and _is_own(part, layout)):
@@ -32,11 +31,6 @@ def is_unimodal(scored: list[Scored], layout: Layout) -> bool:
         if predictor in varying and predictor not in affine:
             return False
     return True
-
-
-def _link(argument: Variable, inverse_link: type) -> Variable:
-    predictor = argument_of(argument, inverse_link)
-    return argument if predictor is None else predictor
 
 
 def _is_own(part: Scored, layout: Layout) -> bool:

@@ -1,0 +1,32 @@
+# uv lives in a small environment of its own, so any python3 can start the build.
+# It then finds the Python in .python-version and installs the project into .venv.
+UV := .tools/bin/uv
+RUN := $(UV) run
+
+.PHONY: demo test lint docs examples benchmarks
+
+demo: $(UV)
+	$(RUN) --no-default-groups --group examples python examples/doctor_visits.py
+	$(RUN) --no-default-groups --group examples python examples/recognition_memory.py
+
+test: lint
+	OMP_NUM_THREADS=1 $(RUN) pytest -q -n 2 --dist loadfile
+
+lint: $(UV)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+docs: $(UV)
+	$(RUN) sphinx-build -q -W --keep-going docs docs/_build/html
+
+examples: $(UV)
+	for example in examples/*.py; do $(RUN) python $$example || exit 1; done
+
+benchmarks: $(UV)
+	$(RUN) python benchmarks/everything.py
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

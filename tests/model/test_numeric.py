@@ -1,0 +1,113 @@
+"""The batched NumPy evaluator against PyTensor's own, and the facts about PyMC it relies on."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+from models import built, regression, with_intercept
+from pymc_occam.model.numeric import Program
+from pymc_occam.model.read import read_likelihood
+
+COUNTS = np.random.default_rng(0).poisson(3, 600)
+
+EXPRESSIONS = {
+    "reductions": lambda x, i: x.prod(axis=0) + x.max(axis=0) + x.mean() + pt.logsumexp(x, axis=1),
+    "slices": lambda x, i: x[1:, ::-1][0] * x[:, 2] + x.T.reshape((9,))[2:5],
+    "fixed indices": lambda x, i: x[[0, 0, 2], 1:].sum(axis=1) + x[np.eye(3, dtype=bool)],
+    "changing indices": lambda x, i: pt.take_along_axis(x, i[:, None], 1)[:, 0] + x[i].sum(0),
+    "inner changing index": lambda x, i: x[:, i] + x[i[0]],
+    "writes": lambda x, i: x[i].inc(x[0] ** 2)[1:, 0].set(x[0, 0])[[0, 2], [1, 1]].set(x[2, :2]),
+    "joins": lambda x, i: (
+        pt.concatenate([x, np.ones((1, 3))]).cumsum(0) * pt.stack([x[0, 0], 2, i[1]])
+    ),
+    "powers": lambda x, i: x**2 + x**-2 + x**0.5 + x**3 + 2**x + x ** i[None],
+    "branches": lambda x, i: (
+        pt.switch(x > 1, pt.softplus(-x), pt.log1mexp(-x)) + pt.clip(x, 0.8, 1.2)
+    ),
+    "products": lambda x, i: np.arange(6.0).reshape(2, 3) @ x[0] + (x @ x.T)[0, :2] + x[0] @ x[1],
+    "factors": lambda x, i: pt.linalg.solve_triangular(
+        pt.linalg.cholesky(x @ x.T + np.eye(3)), x, lower=True
+    ),
+    "solves": lambda x, i: pt.linalg.solve(x + 3 * np.eye(3), x[0]) + pt.linalg.det(x) + pt.diag(x),
+    "no kernel": lambda x, i: pt.sort(x, axis=1) + pt.linalg.expm(x / 3),
+    "few distinct values": lambda x, i: (
+        pt.gammaln(COUNTS + x[0, 0]) * (COUNTS % 2) + x[1, 1] * np.arange(600)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_values_and_gradients_match_pytensor(name):
+    x, i = pt.matrix(shape=(3, 3)), pt.vector(shape=(3,), dtype="int64")
+    value = EXPRESSIONS[name](x, i)
+    outputs = [value, pt.grad(pt.sin(value).sum(), x)]
+    rng = np.random.default_rng(0)
+    points, indices = rng.uniform(0.5, 1.5, (4, 3, 3)), rng.integers(3, size=(4, 3))
+    with pytensor.config.change_flags(cxx=""):
+        reference = pytensor.function(
+            [x, i], outputs, mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+        expected = [reference(*member) for member in zip(points, indices, strict=True)]
+    results = Program({x: points[0], i: indices[0]}, outputs)(points, indices)
+    for result, wanted in zip(results, zip(*expected, strict=True), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-9, atol=1e-12)
+
+
+def test_an_invalid_member_spoils_only_itself():
+    def declare():
+        pm.MvNormal("y", np.zeros(2), pm.Normal("v") * np.eye(2), observed=np.ones((3, 2)))
+
+    values = read_likelihood(built(declare)).log_likelihood(np.array([[2.0], [-1.0], [1.0]]))
+    expected = [6 * stats.norm(0, np.sqrt(2)).logpdf(1), -np.inf, 6 * stats.norm.logpdf(1)]
+    np.testing.assert_allclose(values, expected)
+
+
+@pytest.mark.parametrize("shape", [0.01, 3.0, 999.0, 1001.0, 1e5])
+@pytest.mark.parametrize(
+    ("declare", "peer"),
+    [
+        (
+            lambda a: pm.NegativeBinomial("y", 3.0, a, observed=COUNTS),
+            lambda a: stats.nbinom(a, a / (a + 3)).logpmf,
+        ),
+        (
+            lambda a: pm.BetaBinomial("y", a, 2 * a, 12, observed=COUNTS),
+            lambda a: stats.betabinom(12, a, 2 * a).logpmf,
+        ),
+        (
+            lambda a: pm.StudentT("y", a, 1, sigma=2, observed=COUNTS),
+            lambda a: stats.t(a, 1, 2).logpdf,
+        ),
+    ],
+)
+def test_precise_families_match_scipy(declare, peer, shape):
+    likelihood = read_likelihood(built(lambda: declare(pm.HalfNormal("a"))))
+    np.testing.assert_allclose(
+        likelihood.terms(np.array([[shape]]))[0], peer(shape)(COUNTS), atol=1e-8
+    )
+
+
+@pytest.mark.parametrize("family", ["negbin", "zip", "normal"])
+def test_exact_hessians_match_differences(family):
+    rng = np.random.default_rng(0)
+    design = with_intercept(*rng.normal(size=(9, 600)))
+    likelihood = read_likelihood(regression(family, design, COUNTS))
+    theta, weights = rng.uniform(0.05, 0.2, (40, 11)), rng.exponential(size=(40, 600))
+    slopes = [
+        [likelihood.terms.pullback(theta + side * step, weights)[1] for step in 1e-6 * np.eye(11)]
+        for side in (1, -1)
+    ]
+    expected = np.subtract(*slopes).transpose(1, 0, 2) / 2e-6
+    np.testing.assert_allclose(
+        likelihood.hessian(theta, weights, None), expected, rtol=1e-4, atol=1e-2
+    )
+
+
+def test_simulated_data_follow_each_members_parameters():
+    likelihood = read_likelihood(regression("zip", np.ones((600, 1)), COUNTS))
+    theta = np.array([[0.0, 0.5], [np.log(10), 0.9]])
+    [data] = likelihood.simulate(theta, np.random.default_rng(0))
+    np.testing.assert_allclose(data.mean(axis=1), [0.5, 9], rtol=0.15)
