@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.api.comparison import Comparison
-from pymc_occam.api.traces import are_traces, as_draws
+from pymc_occam.api.traces import are_traces, as_draws, check_row_labels
 from pymc_occam.decision.distribution import describe_distributions
 from pymc_occam.decision.penalties import PenaltyChoice, Setting, check_penalty, compute_penalties
 from pymc_occam.decision.posterior import rank_posteriors, shared_units, weigh_posteriors
@@ -129,6 +129,7 @@ def _compare_traces(
         with naming(name):
             traces[name] = read_trace(candidate)
     units = shared_units({name: trace.sample for name, trace in traces.items()}, unit)
+    check_row_labels(traces)
     posteriors = {name: as_draws(trace) for name, trace in traces.items()}
     evidence = weigh_posteriors(posteriors, units, draws, seed, runner)
     ranking = rank_posteriors(evidence, penalty, runner)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from pymc_occam.api.candidates import check_candidates, read_all
-from pymc_occam.api.traces import as_draws, trace_of_model
+from pymc_occam.api.traces import as_draws, trace_of_model, traced_sample
 from pymc_occam.decision.criteria import fitted_column, posterior_columns
 from pymc_occam.decision.penalties import Setting, check_penalty
 from pymc_occam.decision.posterior import POSTERIOR_PENALTIES, Draws
@@ -47,7 +47,8 @@ def criteria(
         The columns, named as in `compare`. By default ``"aic"``, ``"bic"``, ``"tic"``, ``"nml"``
         and, given `idata`, ``"loo"`` and ``"waic"``.
     unit, random_seed, progressbar, cores, executor, backend
-        As in `compare`. The seed matters only where NML is found by Monte Carlo.
+        As in `compare`. No cell depends on the seed: where NML needs Monte Carlo, each model
+        has a stream of its own.
 
     Returns
     -------
@@ -96,15 +97,15 @@ def criteria(
     columns = {key: fitted_column(key, evidence, setting) for key in keys if key not in sampled}
     if sampled and idata is not None:
         found: dict[str, Draws | str] = dict.fromkeys(names, "`idata` has no trace of this model.")
+        samples = {name: traced_sample(field.likelihoods[name]) for name in idata}
         for name, given in idata.items():
-            sample = field.likelihoods[name].sample
             try:
-                found[name] = as_draws(trace_of_model(candidates[name], sample, given, backend))
+                trace = trace_of_model(candidates[name], samples[name], given, backend)
+                found[name] = as_draws(trace)
             except OccamError as error:
                 found[name] = str(error)
-        columns |= posterior_columns(sampled, found, setting, unit)
-    k = dict(zip(names, evidence.k.tolist(), strict=True))
-    return Criteria.of({key: columns[key] for key in keys}, k, evidence.notes)
+        columns |= posterior_columns(sampled, found, samples, setting, unit)
+    return Criteria.of({key: columns[key] for key in keys}, evidence)
 
 
 def _check_traces(idata: Mapping[str, Any] | None, names: list[str]) -> None:

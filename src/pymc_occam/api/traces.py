@@ -1,22 +1,28 @@
 """Reads what users pass as posterior draws."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_occam.decision.posterior import Draws, is_posterior_penalty
 from pymc_occam.errors import IncomparableError, UnsupportedModelError
 from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.sample import Kind, Sample
+from pymc_occam.likelihood.transitions import ChainLikelihood
 from pymc_occam.model.candidate import Candidate
 from pymc_occam.model.conditional import score_draws
-from pymc_occam.model.traces import Trace, find_variables, group, is_trace, read_trace
+from pymc_occam.model.traces import Trace, by_draw, find_variables, group, is_trace, read_trace
 
 
 def are_traces(candidates: Mapping[str, Any], penalty: Any) -> bool:
     """Whether posterior predictives are to be ranked, once the penalty is known to suit them."""
+    if is_trace(candidates):
+        raise TypeError('candidates must map names to traces, as in {"linear": idata}.')
     traces = [name for name, candidate in candidates.items() if is_trace(candidate)]
     others = [name for name in candidates if name not in traces]
     side_by_side = "To see both side by side, use criteria(models, idata=traces)."
@@ -40,8 +46,31 @@ def are_traces(candidates: Mapping[str, Any], penalty: Any) -> bool:
     return bool(traces)
 
 
+def check_row_labels(traces: Mapping[str, Trace]) -> None:
+    """Coordinates can show that rows are in another order where their values cannot."""
+    seen: dict[tuple[str, str], tuple[str, pd.Index]] = {}
+    for name, trace in traces.items():
+        for key, labels in trace.row_labels().items():
+            other, theirs = seen.setdefault(key, (name, labels))
+            same_rows = len(labels) == len(theirs) and labels.isin(theirs).all()
+            if same_rows and labels.is_unique and not labels.equals(theirs):
+                raise IncomparableError(
+                    f"Models {other!r} and {name!r} have the labels of {key[1]!r} in a different "
+                    "order, so their rows cannot be paired. Put the traces in one order with "
+                    "`.sel`."
+                )
+
+
 def as_draws(trace: Trace) -> Draws:
-    return Draws(trace.sample, trace.log_likelihood, trace.efficiency())
+    return Draws(trace.sample, trace.log_likelihood, trace.chains())
+
+
+def traced_sample(likelihood: Likelihood) -> Sample:
+    """The model's data as a trace holds them. A chain's are codes, without the first states."""
+    if isinstance(likelihood, ChainLikelihood):
+        codes, order = np.arange(len(likelihood.numbers), dtype=float), likelihood.chain.order
+        return replace(likelihood, numbers=codes, pooled=None, hidden=order).sample
+    return likelihood.sample
 
 
 def trace_of_model(model: Any, sample: Sample, given: Any, backend: str | None) -> Trace:
@@ -50,16 +79,18 @@ def trace_of_model(model: Any, sample: Sample, given: Any, backend: str | None) 
         return read_trace(given)
     wanted = [outcome.name for outcome in sample.outcomes]
     jacobian = sample.log_jacobian[sample.kinds != Kind.MISSING]
-    stored = list(map(str, group(given, "log_likelihood").data_vars))
-    stepwise = any(outcome.given.any() for outcome in sample.outcomes)
+    stored = group(given, "log_likelihood")
+    names = find_variables(wanted, list(map(str, stored.data_vars)))
     # PyMC keeps one term for a whole series, from which no step could be left out.
-    if find_variables(wanted, stored) and (isinstance(model, Fit) or not stepwise):
+    series = any(outcome.given.any() for outcome in sample.outcomes)
+    whole = series and any(by_draw(stored[name])[0].size == 1 for name in names)
+    if names and not whole:
         scale = jacobian if jacobian.any() else None
         return read_trace(Candidate(given, var_names=wanted, log_jacobian=scale))
     if isinstance(model, Fit):
         raise UnsupportedModelError(
-            f"The trace has no log-likelihood of {wanted}, and a Fit cannot give one. Pass the "
-            "model itself, or call pm.compute_log_likelihood(idata, model=model)."
+            f"The trace has no pointwise log-likelihood of {wanted}, and a Fit cannot give "
+            "one. Pass the model itself, or call pm.compute_log_likelihood(idata, model=model)."
         )
     _check_observed(group(given, "observed_data"), sample)
     return score_draws(model, given, backend)

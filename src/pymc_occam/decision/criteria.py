@@ -40,17 +40,18 @@ def fitted_column(penalty: str, evidence: Evidence, setting: Setting) -> Column:
 def posterior_columns(
     penalties: list[str],
     found: Mapping[str, Draws | str],
+    modelled: Mapping[str, Sample],
     setting: Setting,
     unit: UnitChoice,
 ) -> dict[str, Column]:
-    """`found` has each model's draws, or the reason that there are none."""
+    """`found` has each model's draws, or the reason that there are none; `modelled`, its data."""
     reasons = {name: x for name, x in found.items() if isinstance(x, str)}
     usable = {}
     for name, draws in found.items():
         if isinstance(draws, Draws):
             try:
-                usable[name] = _checked(draws, setting.units.alignment.samples[name], unit)
-            except OccamError as error:
+                usable[name] = _checked(draws, modelled[name], unit)
+            except (OccamError, ValueError) as error:
                 reasons[name] = str(error)
     columns = {penalty: Column(reasons=dict(reasons)) for penalty in penalties}
     if not usable:
@@ -91,16 +92,16 @@ def _penalties_where_possible(penalty: str, setting: Setting, reasons: dict[str,
 
 
 def _checked(draws: Draws, modelled: Sample, unit: UnitChoice) -> Draws:
-    """The draws, if they are of the model's data and have something to leave out."""
+    """The draws on the rows that the model scores, if they are of its data."""
     sample = _of_one_kind(draws.sample)
     try:
-        align({"the model": _of_one_kind(modelled), "its trace": sample})
+        sample = align({"model": _of_one_kind(modelled), "trace": sample}).samples["trace"]
     except IncomparableError as error:
         raise IncomparableError(
             "The trace's log-likelihood is not of the observations that the model scores. Pass "
             "the trace that was sampled from this model."
         ) from error
-    shared_units({"its trace": sample}, unit)
+    shared_units({"trace": sample}, unit)
     return replace(draws, sample=sample)
 
 

@@ -121,7 +121,9 @@ def _of_values(
     values = samples[shown].values[own]
     discrete = not (samples[shown].kinds[own] == Kind.DENSITY).any() and not (values % 1).any()
     x = _grid(values, discrete)
-    mean, variance = _empirical(values, units.of_entry[places], x)
+    unit_of = units.of_entry[places]
+    copies = np.ones(unit_of.max() + 1) if units.name == "trial" else units.counts
+    mean, variance = _empirical(values, unit_of, copies, x)
     if prior is not None:
         lower, upper = (np.ravel(limit)[:1000] for limit in outcome.censoring or (-np.inf, np.inf))
         above, at_end = ((x[:, None] >= limit).mean(axis=1) for limit in (lower, upper))
@@ -182,16 +184,18 @@ def _grid(values: np.ndarray, discrete: bool) -> np.ndarray:
 
 
 def _empirical(
-    values: np.ndarray, unit_of: np.ndarray, x: np.ndarray
+    values: np.ndarray, unit_of: np.ndarray, copies: np.ndarray, x: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The share of the values up to each point, and its variance when units are reweighted."""
-    mean = np.searchsorted(np.sort(values), x, side="right") / len(values)
-    sizes = np.bincount(unit_of)
-    count = np.count_nonzero(sizes)
-    if count == len(values):
+    sizes = np.bincount(unit_of, minlength=len(copies))
+    total, count = copies @ sizes, copies[sizes > 0].sum()
+    mean = np.cumsum(np.bincount(np.searchsorted(x, values), copies[unit_of], len(x)))[: len(x)]
+    mean /= total
+    if count == total:
         return mean, mean * (1 - mean) / (count + 1)
-    excess = (np.bincount(unit_of, values <= at) - f * sizes for at, f in zip(x, mean, strict=True))
-    variance = np.array([e @ e for e in excess]) / len(values) ** 2 * count / (count + 1)
+    below = (np.bincount(unit_of, values <= at, len(copies)) for at in x)
+    squares = [copies @ (b - f * sizes) ** 2 for b, f in zip(below, mean, strict=True)]
+    variance = np.array(squares) / total**2 * count / (count + 1)
     return mean, variance if count > 1 else np.full(len(x), np.nan)
 
 

@@ -26,6 +26,7 @@ def score_units(log_likelihood: np.ndarray, efficiency: float) -> np.ndarray:
         elpd, scores[2, finite] = _leave_one_out(regular, efficiency)
         scores[1, finite] = scores[0, finite] - elpd
         scores[3, finite] = regular.var(axis=1, ddof=1)
+    scores[1::2, finite & (highest == lowest)] = 0.0
     scores[:, ~(highest < np.inf)] = np.nan
     return scores
 

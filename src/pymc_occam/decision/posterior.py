@@ -1,11 +1,12 @@
 """Ranks posterior predictives by LOO or WAIC, on the same units as fitted models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_occam.decision.align import Alignment, align
+from pymc_occam.decision.efficiency import mean_effective_size
 from pymc_occam.decision.evidence import Atoms, Evidence, PosteriorScores, draw_log_scores
 from pymc_occam.decision.leave_out import pareto_limit, score_units
 from pymc_occam.decision.penalties import Penalties, Penalty
@@ -30,13 +31,13 @@ class Draws:
     ----------
     log_likelihood
         By draw and term of `sample`, without its offsets.
-    efficiency
-        The effective number of draws over their actual number.
+    chains
+        The posterior's variables, by chain, draw and element. With none, draws are independent.
     """
 
     sample: Sample
     log_likelihood: np.ndarray
-    efficiency: float
+    chains: Sequence[np.ndarray]
 
 
 def is_posterior_penalty(penalty: object) -> bool:
@@ -66,13 +67,15 @@ def gather(candidates: Mapping[str, Draws], units: Units, runner: Runner) -> Pos
         edges = np.searchsorted(atoms[terms], np.arange(count + 1))
         step = max(1, _TILE_NUMBERS * count // (len(draws.log_likelihood) * len(terms)))
         tiles = [edges[start : start + step + 1] for start in range(0, count, step)]
-        scored = runner.map_in_threads(_score_tile, (draws, terms), tiles, description="Scoring")
-        scores = np.hstack(scored)
+        samples = len(draws.log_likelihood)
+        efficiency = mean_effective_size(draws.chains, runner) / samples if draws.chains else 1.0
+        shared = (draws.log_likelihood, terms, efficiency)
+        scores = np.hstack(runner.map_in_threads(_score_tile, shared, tiles, description="Scoring"))
         scores[0] += units.scores(name, np.zeros(len(atoms)))
         by_model.append(scores)
     lppd, p_loo, pareto_k, p_waic = np.stack(by_model, axis=-1)
-    samples = np.array([len(draws.log_likelihood) for draws in candidates.values()])
-    return PosteriorScores(lppd, p_loo, pareto_k, p_waic, samples)
+    sizes = np.array([len(draws.log_likelihood) for draws in candidates.values()])
+    return PosteriorScores(lppd, p_loo, pareto_k, p_waic, sizes)
 
 
 def weigh_posteriors(
@@ -178,14 +181,14 @@ def _listed(evidence: Evidence, mask: np.ndarray, badness: np.ndarray | None = N
     return f"{len(found):,} of {len(mask):,} {evidence.unit}s ({shown})"
 
 
-def _score_tile(shared: tuple[Draws, np.ndarray], edges: np.ndarray) -> np.ndarray:
-    draws, terms = shared
-    columns = draws.log_likelihood.take(terms[edges[0] : edges[-1]], axis=1)
+def _score_tile(shared: tuple[np.ndarray, np.ndarray, float], edges: np.ndarray) -> np.ndarray:
+    log_likelihood, terms, efficiency = shared
+    columns = log_likelihood.take(terms[edges[0] : edges[-1]], axis=1)
     by_unit = np.ascontiguousarray(columns.T, dtype=float)
     if len(by_unit) >= len(edges):
         with np.errstate(invalid="ignore"):
             by_unit = np.add.reduceat(by_unit, edges[:-1] - edges[0])
-    return score_units(by_unit, draws.efficiency)
+    return score_units(by_unit, efficiency)
 
 
 def _align_traces(samples: Mapping[str, Sample]) -> Alignment:

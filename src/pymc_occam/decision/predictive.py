@@ -8,7 +8,9 @@ import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.frequencies import probabilities
 from pymc_occam.likelihood.sample import Kind, Outcome
+from pymc_occam.likelihood.transitions import ChainLikelihood
 from pymc_occam.runtime import substream
 
 # So many simulated numbers put a curve within about 0.001, which is less than a pixel.
@@ -62,6 +64,8 @@ class FittedPredictive(Predictive):
 
     def cdf(self, entries: np.ndarray, grid: np.ndarray) -> np.ndarray:
         sample = self.fit.likelihood.sample
+        if isinstance(self.fit.likelihood, ChainLikelihood):
+            return _chain_cdf(self.fit.likelihood, self.fit.optimum.theta, grid)
         if len(sample.values) * len(grid) > _MOST_EXACT:
             return super().cdf(entries, grid)
         total = np.zeros(len(grid))
@@ -76,6 +80,14 @@ class FittedPredictive(Predictive):
     def chances(self, entries: np.ndarray) -> np.ndarray:
         keys = self.fit.likelihood.sample.term_keys
         return np.exp(self.fit.terms[np.searchsorted(keys, 2 * entries)])
+
+
+def _chain_cdf(likelihood: ChainLikelihood, theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """Of the next state, averaged over the contexts as they were observed."""
+    contexts, states = likelihood.chain.shape
+    visits = np.bincount(likelihood.table.cells[0] // states, likelihood.sample.counts, contexts)
+    masses = visits @ probabilities(theta[None], likelihood.chain.shape)[0] / visits.sum()
+    return (likelihood.numbers <= grid[:, None]) @ masses
 
 
 def _by_entry(outcome: Outcome, batch: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_occam.errors import UnsupportedModelError
@@ -36,17 +37,26 @@ class Trace:
         joined = arrays[0] if len(arrays) == 1 else np.hstack(arrays)
         return cls(tree, assemble_sample(list(outcomes), log_jacobian), joined)
 
-    def efficiency(self) -> float:
-        """The mean effective sample size over the number of draws, as ``az.loo`` takes it."""
-        from arviz_stats.base import array_stats
-
-        posterior = group(self.tree, "posterior")
-        sizes = [
-            np.ravel(array_stats.ess(x.transpose(..., "chain", "draw").values, method="mean"))
-            for x in posterior.data_vars.values()
-            if x.sizes.get("chain", 1) > 1 and "draw" in x.dims and x.dtype.kind in "biuf"
+    def chains(self) -> list[np.ndarray]:
+        """The posterior's variables by chain, draw and element; none if it has a single chain."""
+        return [
+            x.transpose("chain", "draw", ...).values.reshape(x.sizes["chain"], x.sizes["draw"], -1)
+            for x in group(self.tree, "posterior").data_vars.values()
+            if x.sizes.get("chain", 1) > 1
+            and "draw" in x.dims
+            and x.size
+            and x.dtype.kind in "biuf"
         ]
-        return float(np.concatenate(sizes).mean() / len(self.log_likelihood)) if sizes else 1.0
+
+    def row_labels(self) -> dict[tuple[str, str], pd.Index]:
+        """The coordinates of the log-likelihood, by variable and dim."""
+        scores = group(self.tree, "log_likelihood")
+        return {
+            (outcome.name, dim): scores.indexes[dim]
+            for outcome in self.sample.outcomes
+            for dim in outcome.dims
+            if dim is not None and dim in scores.indexes
+        }
 
     def replicates(self) -> np.ndarray | None:
         """Some posterior predictive draws, by draw and entry, if the trace has them all."""
@@ -94,13 +104,15 @@ def read_trace(given: xr.DataTree | Candidate) -> Trace:
             "model.compute_log_likelihood(idata). oc.criteria(models, idata=traces) computes it "
             "for you."
         )
-    known = [str(name) for name in scores.data_vars]
+    # Only the data keep the order of declaration, which `unit` and `log_jacobian` follow.
+    data = group(tree, "observed_data")
+    known = [str(name) for name in dict.fromkeys([*data, *scores]) if name in scores.data_vars]
     names = known if candidate.var_names is None else find_variables(candidate.var_names, known)
     if not names:
         raise ValueError(
             f"var_names is {list(candidate.var_names or ())}, but the log-likelihood has {known}."
         )
-    parts = list(_read_variables(scores[names], group(tree, "observed_data")))
+    parts = list(_read_variables(scores[names], data))
     jacobian = candidate.log_jacobian
     if isinstance(jacobian, xr.DataArray) and len(names) == 1:
         jacobian = _laid_like(jacobian, scores[names[0]])

@@ -1,12 +1,13 @@
 """The table of criteria."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from pymc_occam.decision.criteria import Column
+from pymc_occam.decision.evidence import Evidence
 from pymc_occam.decision.ranking import best_first, is_decided
 from pymc_occam.report.text import bullets, number
 
@@ -18,9 +19,8 @@ class Criteria(pd.DataFrame):
     """
 
     @classmethod
-    def of(
-        cls, columns: Mapping[str, Column], k: Mapping[str, float], notes: Sequence[str]
-    ) -> "Criteria":
+    def of(cls, columns: Mapping[str, Column], evidence: Evidence) -> "Criteria":
+        k, notes = dict(zip(evidence.names, evidence.k.tolist(), strict=True)), evidence.notes
         table = cls(
             {key: [x.utility.get(name, np.nan) for name in k] for key, x in columns.items()},
             index=pd.Index(list(k), name="model", tupleize_cols=False),
@@ -32,7 +32,7 @@ class Criteria(pd.DataFrame):
                 by_note.setdefault(note, []).append(key)
         table.attrs = {
             "scale": "utility",
-            "k": dict(k),
+            "k": k,
             "reasons": {key: dict(column.reasons) for key, column in columns.items()},
             "notes": (*notes, *(f"({', '.join(keys)}) {note}" for note, keys in by_note.items())),
         }
@@ -70,8 +70,9 @@ class Criteria(pd.DataFrame):
         """The reasons, and any other caveat, in plain words."""
         grouped: dict[tuple[str, str], list[str]] = {}
         for key, column in self.reasons.items():
-            for reason, names in column[column != ""].groupby(column, sort=False).groups.items():
-                grouped.setdefault((", ".join(map(str, names)), reason), []).append(str(key))
+            for reason in filter(None, column.unique()):
+                names = ", ".join(map(str, self.index[column == reason]))
+                grouped.setdefault((names, reason), []).append(str(key))
         told = [f"({', '.join(keys)}) {who}: {why}" for (who, why), keys in grouped.items()]
         return (*told, *self.attrs.get("notes", ()))
 

@@ -93,7 +93,7 @@ def _figures(record: Record) -> Section:
         )
         draw = partial(draw_distributions, record.distributions.panels, list(ranking.table.index))
         figures.append(_figure("The data and the models", caption, draw))
-    if finite > 1 and ranking.evidence.has_uncertainty:
+    if finite > 1 and len(ranking.evidence.units.counts) > 1:
         caption = "If a few points stand far from the rest, the gap rests on them."
         figures.append(_figure("What drives the gap", caption, partial(draw_influence, ranking)))
     return Section("Figures", figures=figures, notes=record.distributions.notes)
@@ -123,7 +123,7 @@ def _criteria(given: Criteria, ranking: Ranking) -> Section:
 def _sensitivity(result: Sensitivity) -> Section:
     switches = [
         f"The winner changes from {before} to {after} at a concentration of {at:.4g}."
-        for at, before, after in result.switches[["concentration", "before", "after"]].to_numpy()
+        for at, before, after in result.switches.itertuples(index=False)
     ]
     caption = "The concentration is the number of observations that the prior is worth."
     figure = _figure("Sensitivity", caption, partial(draw_sensitivity, result))

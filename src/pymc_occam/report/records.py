@@ -79,7 +79,7 @@ class FitRecord:
         names = [var_names] if isinstance(var_names, str) else list(var_names)
         if unknown := [name for name in names if name not in self.estimate.data_vars]:
             raise ValueError(f"No variable {unknown[0]!r}; the fit has {list(self.estimate)}.")
-        coords = {str(dim): labels.values for dim, labels in self.estimate.coords.items()}
+        coords = {str(dim): index.to_numpy(object) for dim, index in self.estimate.indexes.items()}
         variables = [
             Variable(name, tuple(map(str, self.estimate[name].dims)), self.estimate[name].shape)
             for name in names

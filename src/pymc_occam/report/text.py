@@ -10,23 +10,23 @@ from pymc_occam.decision.posterior import UNRELIABLE
 from pymc_occam.decision.ranking import TIE, Ranking
 
 _FORMATS = {
-    "utility": "{:.2f}",
-    "se": "{:.2f}",
-    "utility_diff": "{:.2f}",
-    "dse": "{:.2f}",
+    "utility": "{:z.2f}",
+    "se": "{:z.2f}",
+    "utility_diff": "{:z.2f}",
+    "dse": "{:z.2f}",
     "p_best": "{:.3f}",
     "weight": "{:.3f}",
-    "log_score": "{:.2f}",
-    "penalty": "{:.2f}",
+    "log_score": "{:z.2f}",
+    "penalty": "{:z.2f}",
     "k": "{:.4g}",
     "penalty_mcse": "{:.3f}",
-    "pareto_k_max": "{:.2f}",
-    "p_waic_max": "{:.2f}",
+    "pareto_k_max": "{:z.2f}",
+    "p_waic_max": "{:z.2f}",
 }
 
 
 def number(value: float) -> str:
-    return f"{value:.2f}"
+    return f"{value:z.2f}"
 
 
 def bullets(notes: Iterable[str]) -> list[str]:

@@ -113,7 +113,7 @@ def draw_influence(
     if not isinstance(top, Integral) or top < 0:
         raise ValueError(f"top must be a whole number, at least 0, not {top!r}.")
     a, b = (evidence.units.scores[:, evidence.names.index(name)] for name in (first, second))
-    # Trials of one row are shown together, so each row has one point.
+    # A row's trials are shown together, as are a chain's equal steps.
     codes, labels = pd.factorize(evidence.labels)
     gains = np.bincount(codes, evidence.units.counts * (a - b))
     data = xr.Dataset({"difference": ("unit", gains)}, {"unit": labels})
@@ -138,9 +138,12 @@ def draw_influence(
     named = len(largest) and len(largest) < len(gains)
     share = f"; the {len(largest)} labelled give {gains[largest].sum():,.2f}" if named else ""
     thinned = f" ({len(drawn):,} of {len(gains):,} shown)" if len(drawn) < len(gains) else ""
+    pooled = evidence.unit == "row" and evidence.units.counts.max() > 1
     panel.label(
         title=f"All {unit}s give {gains.sum():,.2f} nats{share}",
-        xlabel=unit.capitalize() + thinned,
+        xlabel=unit.capitalize()
+        + thinned
+        + " (equal rows are added up at the first)" * bool(pooled),
         ylabel="Difference in log score (nats)",
     )
     return canvas.collection
@@ -181,7 +184,8 @@ def _annotate(
     width, height = np.ptp(x_limits), np.ptp(y_limits)
     clusters: dict[int, list[str]] = {}
     for i, label in enumerate(labels):
-        near = (abs(x - x[i]) < 0.03 * width) & (abs(y - y[i]) < 0.045 * height)
+        reach = (0.025 + 0.014 * len(label)) * width
+        near = (abs(x - x[i]) < reach) & (abs(y - y[i]) < 0.045 * height)
         clusters.setdefault(next((j for j in clusters if near[j]), i), []).append(label)
     for i, together in clusters.items():
         side = 1 if x[i] < x_limits[0] + 0.8 * width else -1
