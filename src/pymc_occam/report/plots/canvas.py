@@ -67,7 +67,7 @@ class Canvas:
         legend: Sequence[tuple[str, Mapping[str, Any]]] = (),
     ) -> None:
         self.backend = name = options.name
-        self._draw = options.module
+        self.module = options.module
         (width, height), rows = size, -(-panels // columns)
         if legend:
             labels = wrapped(label for label, _ in legend)
@@ -100,7 +100,7 @@ class Canvas:
             "plotly": {"legend_traceorder": "normal"},
         }
         texts = [self.plain(label) for label in labels]
-        legend = self._draw.legend(
+        legend = self.module.legend(
             self.collection,
             [{"width": 2, **style} for style in styles],
             texts,
@@ -129,7 +129,7 @@ class Panel:
     """One plot. Lines and bands take the keywords of arviz-plots' backends."""
 
     def __init__(self, canvas: Canvas, target: Any) -> None:
-        self._canvas, self._draw, self._target = canvas, canvas._draw, target
+        self._canvas, self._draw, self._target = canvas, canvas.module, target
 
     def line(self, x: Any, y: Any, **style: Any) -> None:
         self._draw.line(np.asarray(x, float), np.asarray(y, float), self._target, **style)
