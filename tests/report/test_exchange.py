@@ -55,6 +55,12 @@ def test_arviz_plots_the_table_and_keeps_criteria_apart(results, traces):
         az.compare(results["plain"].to_elpd() | results["loo"].to_elpd())
 
 
+def test_scores_that_arviz_cannot_stack_come_with_a_warning(y):
+    result = oc.compare({"a": models.normal(np.tile(y, 50))}, unit=np.arange(2000) % 2, draws=1)
+    with pytest.warns(UserWarning, match="BB-pseudo-BMA"):
+        result.to_elpd()
+
+
 def test_arviz_is_not_given_an_infinite_utility(fitted):
     result = fitted.with_penalty({"normal": np.inf, "lognormal": 0, "fixed": 0})
     with pytest.warns(UserWarning, match="'normal'"):

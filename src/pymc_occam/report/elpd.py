@@ -14,6 +14,7 @@ from pymc_occam.decision.ranking import Ranking
 from pymc_occam.errors import UnsupportedModelError
 
 _MOST_POINTS = 20_000_000
+_LARGEST_EXPONENT = 700
 
 
 @dataclass(kw_only=True, repr=False)
@@ -74,5 +75,12 @@ def as_elpd(ranking: Ranking) -> dict[str, ELPDData]:
             warning=row["status"] == UNRELIABLE,
             elpd_i=xr.DataArray(scores, dims=evidence.unit, name="elpd_i"),
             **diagnostics,
+        )
+    points = np.max([elpd.elpd_i.values for elpd in elpds.values()], axis=0)
+    if np.abs(points).max() > _LARGEST_EXPONENT:
+        warnings.warn(
+            f"A {evidence.unit}'s score is too far from zero for ArviZ's stacking, whose weights "
+            'would be wrong. Call az.compare with method="BB-pseudo-BMA".',
+            stacklevel=3,
         )
     return elpds
