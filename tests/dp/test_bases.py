@@ -153,7 +153,7 @@ def test_prior_predictive_of_a_regression_keeps_its_covariates():
     model.set_data("x", [100.0, 100.0])
     assert (g.discrete, g.support) == (True, (0, np.inf))
     assert g.cdf(0) == pytest.approx((1 / 2 + 1 / 10) / 2, abs=0.004)
-    rows = g.simulate(20_000, np.random.default_rng(1))["y"]
+    rows = g.data_sets(20_000, 2, np.random.default_rng(1))
     np.testing.assert_allclose(rows.mean(axis=0), [1, 9], rtol=0.04)
     assert states == [rv.owner.inputs[0].get_value().bit_generator.state for rv in model.basic_RVs]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pymc_occam.decision.units import Units
+from pymc_occam.dp.base import as_measure
 from pymc_occam.dp.finite import FiniteMeasure
 from pymc_occam.errors import IncomparableError, UnsupportedModelError, naming
 from pymc_occam.likelihood.measure import BaseMeasure
@@ -20,7 +21,8 @@ def interpret(
     for name, likelihood in likelihoods.items():
         with naming(name):
             _check_unit(likelihood, units)
-    measure = measure.of_one_trial() if units.name == "trial" else _coded(measure, likelihoods)
+    trials = units.name == "trial"
+    measure = as_measure(measure.of_one_trial()) if trials else _coded(measure, likelihoods)
     for name, likelihood in likelihoods.items():
         with naming(name):
             _check_points(measure, likelihood.sample, units)

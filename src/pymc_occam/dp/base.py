@@ -86,6 +86,12 @@ class Univariate(BaseMeasure):
             return self._distribution.rvs(size=(size, *self.shape), random_state=rng)
         return self._distribution.sample((size,), rng=rng)
 
+    def of_one_trial(self) -> Any:
+        if self.shape or self.support[0] != 0 or not repr(self).lower().startswith("binom"):
+            return self
+        p = float(self._distribution.mean()) / self.support[1]
+        return {0: 1 - p, 1: p}
+
     def from_uniform(self, levels: np.ndarray) -> np.ndarray:
         return np.asarray(self._method("ppf", "icdf")(levels.reshape(-1, *self.shape)))
 
@@ -143,6 +149,9 @@ class Multivariate(SimulatedMeasure):
 
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         return np.reshape(self._distribution.rvs(size=size, random_state=rng), (size, *self.shape))
+
+    def of_one_trial(self) -> Any:
+        return dict(enumerate(self._distribution.p)) if repr(self) == "multinomial" else self
 
     def from_uniform(self, levels: np.ndarray) -> np.ndarray | None:
         if repr(self) != "multivariate_normal":

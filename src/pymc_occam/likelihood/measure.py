@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -59,8 +59,8 @@ class BaseMeasure(ABC):
         """Turn uniform levels, (size, numbers in a point), into points, if a formula does."""
         return self.quantile(levels[:, 0]) if self.exact and not self.shape else None
 
-    def of_one_trial(self) -> "BaseMeasure":
-        """Give the law of one trial, if the measure is known to count the trials of a row."""
+    def of_one_trial(self) -> Any:
+        """Give one trial's law, as any kind of base, if this is known to count a row's trials."""
         return self
 
     def survival(self, x: ArrayLike) -> np.ndarray:
