@@ -7,7 +7,6 @@ Deterministic with an element for each observation would otherwise cost more tha
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import fft
 
 from pymc_occam.runtime import Runner
 
@@ -48,6 +47,8 @@ def _sizes(_: None, tile: np.ndarray) -> np.ndarray:
 
 def _autocorrelations(chains: np.ndarray) -> np.ndarray:
     """By element and lag, with the variance between chains counted."""
+    from scipy import fft
+
     length, means = chains.shape[2], chains.mean(axis=2)
     padded = fft.next_fast_len(2 * length, real=True)
     spectra = fft.rfft(chains - means[..., None], padded)
