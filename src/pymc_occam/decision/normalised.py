@@ -13,8 +13,6 @@ from pymc_occam.nml.result import Complexity
 from pymc_occam.runtime import Runner
 
 MCSE = 0.02
-# Quasi-Monte Carlo reaches a smaller error for less work.
-INTEGRAL_MCSE = 0.005
 
 type Found = tuple[dict[str, Complexity], tuple[str, ...]]
 
@@ -33,7 +31,7 @@ def normalised_penalties(penalty: str, fits: Mapping[str, Fit], n: int, runner: 
     for name, fit in fits.items():
         with naming(name):
             if penalty == "fia":
-                found[name], volume = fia(fit.likelihood, INTEGRAL_MCSE)
+                found[name], volume = fia(fit.likelihood, MCSE)
                 volumes.append(volume)
             elif penalty == "jeffreys":
                 found[name] = _jeffreys(_at_maximum(fit))
@@ -50,8 +48,8 @@ def normalised_penalties(penalty: str, fits: Mapping[str, Fit], n: int, runner: 
         )
     if any(fit.optimum.likelihood is not fit.likelihood for fit in fits.values()):
         notes.append(
-            f"With a concentration above 0 the utility is not {_NAMES[penalty]}: the penalty is the "
-            "same, but the score is taken under the prior's base measure as well as the data."
+            f"With a concentration above 0 the utility is not {_NAMES[penalty]}: the penalty is "
+            "the same, but the score is taken under the prior's base measure as well as the data."
         )
     return found, tuple(notes)
 
@@ -61,7 +59,7 @@ def _at_maximum(fit: Fit) -> Fit:
 
 
 def _jeffreys(fit: Fit) -> Complexity:
-    value, error = jeffreys_evidence(fit.likelihood, fit.optimum.theta, INTEGRAL_MCSE)
+    value, error = jeffreys_evidence(fit.likelihood, fit.optimum.theta, MCSE)
     return Complexity(0.0 - value, error, "monte-carlo" if error else "exact", "")
 
 

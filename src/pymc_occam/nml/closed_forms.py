@@ -1,4 +1,4 @@
-"""Normalisers in closed form: bounded Normal, Poisson and scale families, and Gaussian luckiness."""
+"""Closed forms: bounded Normal, Poisson and scale families, and Gaussian luckiness."""
 
 from dataclasses import dataclass
 

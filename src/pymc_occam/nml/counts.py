@@ -8,6 +8,7 @@ from pymc_occam.likelihood.protocol import Differentiable, Likelihood, Walls
 from pymc_occam.likelihood.sample import Data
 from pymc_occam.likelihood.space import ParameterSpace
 from pymc_occam.likelihood.structure import Linear, Table
+from pymc_occam.nml.warp import Warp
 
 
 class Derived(Likelihood):
@@ -28,9 +29,17 @@ class Counts(Derived):
         self.width = max(getattr(self.terms, "width", 1), int(table.sizes.sum()))
         self.unimodal = table.logits is not None and table.walls is None
 
-    @property
+    @cached_property
     def walls(self) -> Walls | None:
-        return self.table.walls
+        """Where probabilities can leave their range, that range is climbed as a constraint."""
+        walls = self.table.walls
+        if walls is None or walls.constraints:
+            return walls
+        warp = Warp(self.space)
+        z = 3 * np.random.default_rng(0).standard_normal((200, self.space.size))
+        theta = warp.inside(z + warp.from_box(self.space.start))
+        leaves = any((walls.margins(theta[part]) < -1e-9).any() for part in self.chunks(len(z)))
+        return Walls(walls.margins, (), ("probabilities",)) if leaves else walls
 
     def hessian(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None

@@ -22,7 +22,7 @@ _ACCURACY = 1e-7
 
 
 def list_data_sets(table: Table, most: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """One set of counts for each value of the statistic, and the log of how many sequences share it.
+    """One set of counts for each value of the statistic, and the log of its multiplicity.
 
     None if there are more than `most`.
     """

@@ -77,7 +77,7 @@ def volume(information: Information, mcse: float, rng: np.random.Generator) -> V
     _refuse_redundancy(information, z)
     _refuse_repeats(experiment, z)
     integrand = partial(_log_root_determinant, information)
-    return Volume(*integrate(integrand, opening, mcse, rng, experiment.names), experiment.size)
+    return Volume(*integrate(experiment, integrand, opening, mcse, rng), experiment.size)
 
 
 def evidence(
@@ -107,7 +107,7 @@ def evidence(
     scales = np.sqrt(np.diagonal(precision))
     root = np.linalg.cholesky(np.linalg.inv(precision / np.outer(scales, scales))) / scales[:, None]
     near = Mixture.single(centre[0], root, 4.0)
-    return integrate(integrand, near.joined(opening, 0.5), mcse, rng, experiment.names)
+    return integrate(experiment, integrand, near.joined(opening, 0.5), mcse, rng)
 
 
 def stable_from(volumes: list[Volume], n: int) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -11,6 +12,7 @@ from pymc_occam.nml.experiment import FARTHEST, Experiment
 from pymc_occam.nml.opening import opening_proposal
 from pymc_occam.nml.proposal import Mixture, fit_mixture, tempered
 from pymc_occam.nml.result import Complexity
+from pymc_occam.nml.separation import SEPARATED, count_separable
 from pymc_occam.nml.weights import Plan, Weights, draw_weights
 from pymc_occam.runtime import Runner, substream
 
@@ -18,9 +20,18 @@ MOST_PARAMETERS = 60
 MOST_ELEMENTS = 2_000_000
 MOST_DATA_SETS = 3_000_000
 _LEAST_DATA_SETS = 2000
+# With a larger error, too few weights count for the error itself to be trusted.
+_GREATEST_ERROR = 0.05
 _MOST_ROUNDS = 14
 _MOST_POINTS = 256
 _OTHERWISE = 'penalty="fia", "aic" or "bic"'
+
+
+class _Counted(NamedTuple):
+    """The log of the part of the normaliser that is not simulated, and its error."""
+
+    log: float
+    error: float
 
 
 def estimate(
@@ -34,8 +45,10 @@ def estimate(
             f"{experiment.size} ({experiment.names}) and {experiment.likelihood.width:,}. Use "
             'penalty="aic" or "bic".'
         )
-    source = _Source(experiment, seed, runner)
-    plan, variance = _adapt(source, mcse)
+    source, mcse = _Source(experiment, seed, runner), min(mcse, _GREATEST_ERROR)
+    separable = count_separable(experiment, mcse / 4, source.rng) if experiment.size > 2 else None
+    counted = _Counted(*separable) if separable else _Counted(-np.inf, 0.0)
+    plan, variance = _adapt(source, counted, mcse)
     parts: list[Weights] = []
     wanted, patience = max(_LEAST_DATA_SETS, 0.7 * variance / mcse**2), 4
     while True:
@@ -48,11 +61,10 @@ def estimate(
         count = sum(len(part.tries) for part in parts)
         parts.append(source.draw(plan, int(wanted) - count, keep=False))
         weights = Weights.joined(parts)
-        count, shares = len(weights.tries), softmax(weights.logs)
-        error = _relative_error(weights)
+        count, (value, error, shares) = len(weights.tries), _summed(weights, counted)
         if error > mcse:
-            wanted = count * np.clip(1.05 * (error / mcse) ** 2, 1.1, 3)
-        elif _has_light_tail(shares, error):
+            wanted = count * np.clip(1.05 * (error / mcse) ** 2, 1.1, 2)
+        elif _has_light_tail(shares, error, mcse):
             break
         elif patience:
             wanted, patience = 2 * count, patience - 1
@@ -66,8 +78,7 @@ def estimate(
             f"For too many simulated data sets the ascent in {experiment.names} did not finish, "
             f"which would make the normaliser too small. Bound them, or use {_OTHERWISE}."
         )
-    value = logsumexp(weights.logs) - np.log(weights.tries.sum())
-    return Complexity(float(value), error, "monte-carlo", f"{count:,} simulated data sets")
+    return Complexity(value, error, "monte-carlo", f"{count:,} simulated data sets")
 
 
 class _Source:
@@ -105,11 +116,11 @@ def _draw_batch(
     return weights if keep else replace(weights, posterior=np.empty((count, 0, 0)))
 
 
-def _adapt(source: _Source, mcse: float) -> tuple[Plan, float]:
+def _adapt(source: _Source, counted: _Counted, mcse: float) -> tuple[Plan, float]:
     """A plan, and the relative variance of one weight under it."""
     experiment = source.experiment
     opening, size = opening_proposal(experiment, source.rng), experiment.size
-    plan = Plan(opening, 32, 1, min(1e-4, mcse / 100))
+    plan = Plan(opening, 32, 1, min(1e-4, mcse / 100), SEPARATED if counted.error else np.inf)
     count, variances, settled = 300 + 50 * size, [np.inf], 0
     for _ in range(_MOST_ROUNDS):
         weights = source.draw(plan, count)
@@ -120,7 +131,7 @@ def _adapt(source: _Source, mcse: float) -> tuple[Plan, float]:
         plan = replace(plan, proposal=_defended(fitted, opening))
         if shares @ weights.worth < 6 and plan.points < _MOST_POINTS:
             plan = replace(plan, points=2 * plan.points)
-        variances.append(count * _relative_error(weights) ** 2)
+        variances.append(count * _summed(weights, counted._replace(error=0.0))[1] ** 2)
         settled += not flattened
         # Adapting pays only while it shortens the run by more than it costs.
         saved = (variances[-2] - variances[-1]) / mcse**2
@@ -168,15 +179,18 @@ def _check_reach(experiment: Experiment, z: np.ndarray, shares: np.ndarray) -> N
         )
 
 
-def _relative_error(weights: Weights) -> float:
-    """The standard error of the log of the weights' sum over the number of tries."""
-    residuals = softmax(weights.logs) - weights.tries / weights.tries.sum()
-    return float(np.linalg.norm(residuals))
+def _summed(weights: Weights, counted: _Counted) -> tuple[float, float, np.ndarray]:
+    """The log normaliser, its standard error, and each weight's share of the normaliser."""
+    logs = weights.logs - np.log(weights.tries.sum())
+    value = float(np.logaddexp(logsumexp(logs), counted.log))
+    shares = np.exp(logs - value)
+    simulated = np.linalg.norm(shares - shares.sum() * weights.tries / weights.tries.sum())
+    return value, float(np.hypot(simulated, (1 - shares.sum()) * counted.error)), shares
 
 
-def _has_light_tail(shares: np.ndarray, error: float) -> bool:
+def _has_light_tail(shares: np.ndarray, error: float, mcse: float) -> bool:
     """Whether the error is shared among many weights, or else the tail has a variance."""
-    if shares.max() < 0.3 * error:
+    if shares.max() < max(0.3 * error, 0.1 * mcse):
         return True
     from arviz_stats.base import array_stats
 

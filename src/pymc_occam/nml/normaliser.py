@@ -86,8 +86,8 @@ def _finite(
                 left.append((experiment, copies))
     if left and method == "exact":
         raise UnsupportedModelError(
-            f"The normaliser over {left[0][0].names} has no closed form, and its possible data sets "
-            f'cannot be listed (the limit is {MOST_ENUMERATED["exact"]:,}). Use method="auto".'
+            f"The normaliser over {left[0][0].names} has no closed form, and its possible data "
+            f'sets cannot be listed (the limit is {MOST_ENUMERATED["exact"]:,}). Use method="auto".'
         )
     value, variance, ways = sum(x for x, _ in exact), 0.0, [how for _, how in exact]
     for index, (experiment, copies) in enumerate(left):

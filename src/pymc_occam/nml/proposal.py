@@ -95,7 +95,7 @@ def effective_size(log_weights: np.ndarray) -> float:
 
 def tempered(log_weights: np.ndarray, least: float) -> tuple[np.ndarray, bool]:
     """Weights flattened until they are worth `least` points, and whether that was needed."""
-    power = 1.0
+    power, least = 1.0, min(least, np.isfinite(log_weights).sum() / 2)
     while effective_size(power * log_weights) < least and power > 1e-12:
         power *= 0.8
     return softmax(power * log_weights), power < 1

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import chdtri, logsumexp, ndtri, softmax
 
 from pymc_occam.errors import FitError
+from pymc_occam.nml.experiment import Experiment
 from pymc_occam.nml.proposal import Mixture, effective_size, fit_mixture, tempered
 
 MOST_POINTS = 1 << 24
@@ -14,16 +15,23 @@ _REPLICATES = 16
 _MOST_ROUNDS = 30
 _POINTS_AT_ONCE = 1 << 14
 _BITS = 30
+# While it costs little, the error is made smaller than was asked.
+_SMALL_ERROR, _CHEAP_WORK = 0.003, 2e7
 
 type Integrand = Callable[[np.ndarray], np.ndarray]
 
 
 def integrate(
-    log_integrand: Integrand, opening: Mixture, mcse: float, rng: np.random.Generator, names: str
+    experiment: Experiment,
+    log_integrand: Integrand,
+    opening: Mixture,
+    mcse: float,
+    rng: np.random.Generator,
 ) -> tuple[float, float]:
     """The log of an integral over z, and its standard error from independent randomisations."""
     from scipy.stats import qmc
 
+    names, cheap = experiment.names, _CHEAP_WORK / (experiment.likelihood.width * experiment.size)
     proposal, size = _adapt(log_integrand, opening, rng, names), opening.centres.shape[1]
     parts = len(proposal.shares)
     # Whole shares of 64 points keep the pooled sample a draw from exactly this mixture.
@@ -45,9 +53,11 @@ def integrate(
             continue
         total = logsumexp(sums)
         error = float(np.std(softmax(sums), ddof=1) * np.sqrt(_REPLICATES))
-        if error <= mcse and largest - total < np.log(mcse):
-            return float(total - np.log(done * quotas.sum() * _REPLICATES)), error
-        if (error / mcse) * done * quotas.sum() * _REPLICATES > 4 * MOST_POINTS:
+        points = done * quotas.sum() * _REPLICATES
+        goal = min(mcse, _SMALL_ERROR) if points < cheap else mcse
+        if error <= goal and largest - total < np.log(min(goal, 0.02)):
+            return float(total - np.log(points)), error
+        if error / mcse * points > 4 * MOST_POINTS:
             break
         wanted *= 2
     raise FitError(

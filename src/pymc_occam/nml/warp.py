@@ -17,13 +17,15 @@ class Warp:
         self._span = np.where(self.ray & has_upper, -1.0, 1.0)
         self._span[self.interval] = (space.upper - space.lower)[self.interval]
         self.widths = np.where(self.interval, self._span, 0.0)
+        # Far along a ray nothing changes any more, but arithmetic and samplers fail.
+        self._reach = self.from_box(space.start)[self.ray] + np.array([[-26], [26]])
 
     def to_box(self, z: np.ndarray) -> np.ndarray:
         if self.interval.all():
             return self._base + self._span * ndtr(np.clip(z, -8, 8))
         shares = z.copy()
         shares[..., self.interval] = ndtr(np.clip(z[..., self.interval], -8, 8))
-        shares[..., self.ray] = np.exp(np.clip(z[..., self.ray], -200, 200))
+        shares[..., self.ray] = np.exp(np.clip(z[..., self.ray], *self._reach))
         return self._base + self._span * shares
 
     def from_box(self, theta: np.ndarray) -> np.ndarray:
@@ -35,8 +37,9 @@ class Warp:
     def slope(self, z: np.ndarray) -> np.ndarray:
         """The derivative of `to_box`, which is flat where that is clipped."""
         slope, inner, outer = np.ones(z.shape), z[..., self.interval], z[..., self.ray]
+        within = np.clip(outer, *self._reach)
         slope[..., self.interval] = np.exp(-(inner**2) / 2) / np.sqrt(2 * np.pi) * (abs(inner) < 8)
-        slope[..., self.ray] = np.exp(np.minimum(outer, 200)) * (abs(outer) < 200)
+        slope[..., self.ray] = np.exp(within) * (within == outer)
         return self._span * slope
 
     def bend(self, z: np.ndarray) -> np.ndarray:

@@ -25,12 +25,17 @@ _KEPT_POINTS = 4
 
 @dataclass(frozen=True)
 class Plan:
-    """The proposal, the points for each marginal likelihood, and the starts for each fit."""
+    """The proposal, the points for each marginal likelihood, and the starts for each fit.
+
+    A data set whose greatest log-likelihood is above `ceiling` is counted elsewhere, and gets no
+    weight.
+    """
 
     proposal: Mixture
     points: int
     starts: int
     tolerance: float
+    ceiling: float = np.inf
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ def draw_weights(
             start = z[everyone, merit.argmax(axis=1)]
         values, gains = climb_from(experiment, start, sets, plan.tolerance)
         best, unsettled = np.maximum(best, values), np.where(values > best, gains, unsettled)
-        by_start.append(best - log_marginal)
+        by_start.append(np.where(best > plan.ceiling, -np.inf, best - log_marginal))
 
     shares = np.exp(ratios - total[:, None])
     marks = (np.arange(_KEPT_POINTS) + rng.random((count, 1))) / _KEPT_POINTS
@@ -126,4 +131,21 @@ def _laplace(
     root = basis @ (vectors / np.sqrt(np.maximum(values / 2, 1.0))[:, None, :])
     lost = ~(np.linalg.slogdet(root)[1] > -np.inf) | ~np.isfinite(found.value)
     root[lost] = proposal.roots[0]
+    if (rough := ~found.converged | (not experiment.likelihood.smooth)).any():
+        root[rough] = _probed(experiment, proposal, sets[rough], found.theta[rough], root[rough])
     return found.theta, root
+
+
+def _probed(
+    experiment: Experiment, proposal: Mixture, sets: DataSets, centre: np.ndarray, root: np.ndarray
+) -> np.ndarray:
+    """At a kink or a wall curvature says nothing: make each axis reach a fall of half a nat."""
+    count, size = centre.shape
+    for _ in range(8):
+        z = centre[:, None] + np.hstack([np.zeros((count, 1, size)), root.mT, -root.mT])
+        heights = experiment.scores(experiment.warp.to_box(z), sets)
+        heights += proposal.log_density(z.reshape(-1, size)).reshape(heights.shape)
+        falls = (heights[:, :1] - heights[:, 1:]).reshape(count, 2, size).min(axis=1)
+        factors = (0.5 / np.maximum(np.nan_to_num(falls, nan=0.5, neginf=0.5), 5e-3)) ** 0.5
+        root = root * np.maximum(factors, 0.3)[:, None, :]
+    return root

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from pytensor.graph import Variable
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.space import ParameterSpace
@@ -50,13 +51,10 @@ def lucky_divergence(
     if not (unbounded or loose or unknown):
         return ""
     for path in ranges.paths([prior.parameter.span for prior in priors]):
-        density, names = log_prior(path.points)[:, 0], ranges.space.describe(path.moved)
-        with np.errstate(invalid="ignore"):
-            rises = np.diff(density[1:-1])
-        # Near an edge, a density like a power of the distance changes by equal steps.
-        explodes = np.isfinite(path.points).all() and (rises > 1e-3).all()
-        explodes &= not np.isfinite(density[-1]) and rises[1] > 0.9 * rises[0]
-        level = np.isfinite(density[-2]) and abs(rises[-1]) < 1e-3
+        suspect = any(not p.bounded and path.moved[p.parameter.span].any() for p in priors)
+        explodes, level = _trend(log_prior(path.points)[:, 0])
+        explodes &= suspect and bool(np.isfinite(path.points).all())
+        names = ranges.space.describe(path.moved)
         if path.fatal and (explodes or level):
             return (
                 f"The luckiness normaliser is infinite: {_story(path, ranges.space)}, and the "
@@ -85,6 +83,14 @@ def lucky_divergence(
     )
 
 
+def _trend(density: np.ndarray) -> tuple[bool, bool]:
+    """Whether a log-density rises along a path as a power of the distance left, or levels off."""
+    with np.errstate(invalid="ignore"):
+        first, second, last = np.diff(density[1:])
+        steady = first > 1e-3 and abs(second / first - 1) < 0.05
+    return bool(steady and not np.isfinite(density[-1])), bool(abs(last) < 1e-5)
+
+
 def _refuse_unknown(unknown: list[str]) -> None:
     if unknown:
         raise UnsupportedModelError(
@@ -110,7 +116,7 @@ def _doubt(argument: Argument, side: int) -> str:
     return f"the {role.name} of {argument.outcome!r} may reach {role.limits[side]:g}"
 
 
-def _variables(ranges: Ranges, priors: list[Prior], expression: object) -> str:
+def _variables(ranges: Ranges, priors: list[Prior], expression: Variable) -> str:
     used = sources([expression])
     pairs = zip(ranges.variables, priors, strict=True)
     return ", ".join(repr(prior.parameter.variable.name) for x, prior in pairs if x in used)

@@ -44,7 +44,7 @@ class Growth:
         # Towards infinity, each unit of a location, mean or scale adds a bounded amount.
         outward = not at_zero and role.ends[side] is not End.POINT
         if outward and expression in self.affine and self._falls(expression, Tail.SUMMABLE):
-            return self._others_are_tame(argument)
+            return self._stands_apart(argument, expression)
         return self._vanishes(argument, expression, side)
 
     def _tame(self, x: Variable, inverted: bool) -> bool:
@@ -59,6 +59,8 @@ class Growth:
             return False
         op, inputs = op_of(x), x.owner.inputs
         op = op.core_op if isinstance(op, Blockwise) else op
+        if isinstance(op, ps.Sign):
+            return True
         if origins := self.graph.origins(x.owner):
             return all(self.tame(y, inverted) for y in origins[0])
         if isinstance(op, ps.Exp) or (inverted and isinstance(op, Sigmoid | Softplus)):
@@ -74,7 +76,7 @@ class Growth:
             return isinstance(op, _POLYNOMIAL) and all(self.tame(y, False) for y in inputs)
         if isinstance(op, ps.Add) and all((self.ranges.bounds(y) >= 0).all() for y in inputs):
             return any(self.tame(y, True) for y in inputs)
-        factors = isinstance(op, ps.Mul | ps.Abs | ps.Sqr | ps.Sqrt | ps.Sign)
+        factors = isinstance(op, ps.Mul | ps.Abs | ps.Sqr | ps.Sqrt)
         return factors and all(self.tame(y, True) for y in inputs)
 
     def _vanishes(self, argument: Argument, expression: Variable, side: int) -> bool:
@@ -119,17 +121,14 @@ class Growth:
         inner, exponent = self._monomial(moving[0])
         return inner, exponent * power
 
-    def _others_are_tame(self, argument: Argument) -> bool:
+    def _stands_apart(self, argument: Argument, expression: Variable) -> bool:
         """Whether the piece's other arguments rest on other variables, so that the sums factor."""
-        own = sources([self.ranges.expressions[self._position(argument)]]) & self.priors.keys()
+        own = sources([expression]) & self.priors.keys()
         return all(own.isdisjoint(sources([y])) for _, y in self._siblings(argument))
 
     def _siblings(self, argument: Argument) -> list[tuple[Argument, Variable]]:
         pairs = zip(self.ranges.arguments, self.ranges.expressions, strict=True)
         return [(a, y) for a, y in pairs if a.piece is argument.piece and a is not argument]
-
-    def _position(self, argument: Argument) -> int:
-        return next(i for i, other in enumerate(self.ranges.arguments) if other is argument)
 
     def _falls(self, x: Variable, tail: Tail) -> bool:
         """Whether every unbounded variable in an expression has at least this light a tail."""

@@ -56,7 +56,6 @@ class Path:
     """
 
     moved: np.ndarray
-    side: int
     points: np.ndarray
     fatal: tuple[Argument, int] | None
     regular: bool
@@ -124,7 +123,7 @@ class Ranges:
                     moved[span] = True
                     points = np.where(moved, self._approach(base, side), base)
                     if self.allowed(points[:-1]).all():
-                        yield self._judged(moved, side, points)
+                        yield self._judged(moved, points)
 
     @cached_property
     def _program(self) -> Program:
@@ -151,7 +150,7 @@ class Ranges:
         far = base + (2 * side - 1) * _DISTANCES[:, None] * (1 + np.abs(base))
         return np.vstack([np.where(np.isfinite(edge), near, far), edge])
 
-    def _judged(self, moved: np.ndarray, side: int, points: np.ndarray) -> Path:
+    def _judged(self, moved: np.ndarray, points: np.ndarray) -> Path:
         # A matrix product would turn an infinite coordinate times a zero covariate into NaN.
         values = self.values(np.vstack([np.clip(points[-1], -1e120, 1e120), points]))
         open_ends = {(id(argument), end) for argument, _, end in self.open_ends}
@@ -161,8 +160,9 @@ class Ranges:
             limit = np.where(np.isnan(x[-1]) & (x[0] == x[1]), x[0], x[-1])
             at_end = [argument.reaches(limit, end) for end in (0, 1)]
             unclear = np.isnan(limit) | (limit < argument.role.limits[0])
+            regular &= not unclear.any()
             for end, kind in enumerate(argument.role.ends):
-                regular &= not (unclear | at_end[end] & (not kind.harmless)).any()
+                regular &= kind.harmless or not at_end[end].any()
                 undoes = not kind.fatal or argument.piece.cut
                 unclear |= at_end[end] & undoes & (kind is not End.SAFE)
                 # Overflow reaches an end before the edge, and a jump only at the edge.
@@ -176,5 +176,5 @@ class Ranges:
                 if other.piece is argument.piece and other is not argument:
                     rows = rows & ~unclear
             if rows.any():
-                return Path(moved, side, points, (argument, end), False)
-        return Path(moved, side, points, None, regular)
+                return Path(moved, points, (argument, end), False)
+        return Path(moved, points, None, regular)

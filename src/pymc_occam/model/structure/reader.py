@@ -116,8 +116,7 @@ class GraphStructure:
     @property
     def periodic(self) -> bool:
         varying = dependents(self.graphs, [self.layout.theta])
-        waves = any(isinstance(op_of(x), ps.Sin | ps.Cos | ps.Tan | ps.Mod) for x in varying)
-        return waves or any(families.family_of(dist) == "VonMises" for dist in self.dists)
+        return any(isinstance(op_of(x), ps.Sin | ps.Cos | ps.Tan | ps.Mod) for x in varying)
 
     @property
     def _point(self) -> tuple[Variable, np.ndarray]:
