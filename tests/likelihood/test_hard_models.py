@@ -100,6 +100,34 @@ def beta_binomial_without_overdispersion():
 
 
 @case
+def multivariate_t_on_light_tails():
+    y = np.random.default_rng(0).uniform(-1, 1, (60, 2))
+    with pm.Model() as model:
+        pm.MvStudentT("y", pm.HalfNormal("nu"), scale=pm.HalfNormal("v") * np.eye(2), observed=y)
+    return Case(model, normal_maximum(y), 2, "boundary", note="nu")
+
+
+@case
+def hurdle_negative_binomial_on_underdispersed_counts():
+    y = np.repeat([0, 1, 2, 3], [10, 10, 30, 10])
+    rate = optimize.brentq(lambda r: r / -np.expm1(-r) - 2, 0.1, 5)
+    best = (stats.poisson(rate).logpmf(y[10:]) - np.log(-np.expm1(-rate))).sum()
+    with pm.Model() as model:
+        mean, shape = pm.HalfNormal("mu"), pm.HalfNormal("alpha")
+        pm.HurdleNegativeBinomial("y", 5 / 6, mean, shape, observed=y)
+    return Case(model, best + stats.bernoulli(5 / 6).logpmf(y > 0).sum(), 2, "boundary")
+
+
+@case
+def truncated_normal_on_a_curved_ridge_to_the_exponential():
+    y = np.random.default_rng(0).exponential(size=80) ** 1.5
+    with pm.Model() as model:
+        pm.TruncatedNormal("y", pm.Normal("mu"), pm.HalfNormal("s"), lower=0, observed=y)
+    best = stats.expon(scale=y.mean()).logpdf(y).sum()
+    return Case(model, best, 2, "boundary", note="infinity", tolerance=1e-4)
+
+
+@case
 def held_by_the_prior():
     model = built(lambda: pm.Normal("y", pm.Uniform("mu", 11, 12), 1, observed=[10.0]))
     return Case(model, -1.41894, 1, "boundary", estimate={"mu": 11}, note="bound of its prior")
@@ -332,3 +360,20 @@ def test_a_perfect_fit_has_no_maximum(model):
 def test_data_outside_the_support_are_named():
     with pytest.raises(oc.FitError, match="-2 in 'y'"):
         oc.fit(built(lambda: pm.Gamma("y", pm.HalfNormal("a"), 1, observed=[1.0, -2.0])))
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda: pm.HalfNormal("nu"), lambda: pm.math.exp(pm.Normal("nu"))]
+)
+def test_a_handwritten_student_t_is_not_lifted_by_rounding_error(shape):
+    y = np.linspace(-1, 1, 100)
+
+    def logp(value, nu, scale):
+        return pm.logp(pm.StudentT.dist(nu, 0, sigma=scale), value)
+
+    fit = oc.fit(
+        built(lambda: pm.CustomDist("y", shape(), pm.HalfNormal("s"), logp=logp, observed=y))
+    )
+    assert fit.log_likelihood == pytest.approx(normal_maximum(y), abs=2e-5)
+    assert (fit.k, fit.status) == (2, "boundary")
+    assert "'nu'" in fit.notes[0]

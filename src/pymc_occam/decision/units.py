@@ -66,7 +66,9 @@ class Units:
     def term_weights(self, name: str, weights: np.ndarray) -> np.ndarray:
         """Weights by term, (draws, terms), from the total weight of each atom, (draws, atoms)."""
         atoms = self.of_term[name]
-        return weights[:, atoms] * (self.alignment.samples[name].counts / self.counts[atoms])
+        return weights.take(atoms, axis=1) * (
+            self.alignment.samples[name].counts / self.counts[atoms]
+        )
 
 
 def find_units(alignment: Alignment, unit: UnitChoice = None) -> Units:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_occam.likelihood.objective import Objective
+from pymc_occam.likelihood.rounding import rounding_error
 
 _LEVEL = 1e-8
 
@@ -45,20 +46,19 @@ def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis
             return objective.value(points, np.zeros(len(points), dtype=int))
 
     top = height(u[None])[0]
-    ripple = 1 + 1e-15 * np.sin(np.outer(np.arange(1, 5), np.arange(1, len(u) + 1)))
-    wobble = np.abs(height(u * ripple) - top)
-    noise = float(np.max(wobble[np.isfinite(wobble)], initial=0.0))
+    likelihood = objective.likelihood
+    noise = float(rounding_error(likelihood, theta[None], likelihood.smooth and not walled)[0])
     snapped, on_bound = _bounds(objective, top - _LEVEL - noise)
 
     odd = np.zeros(space.size, dtype=bool)
     if not walled:
         # A corner passes for a parabola only at one scale, so the limit there is much tighter.
-        steepest = 2e5 if objective.likelihood.smooth else 3.0
+        steepest = 2e5 if likelihood.smooth else 3.0
         odd[free] = _not_quadratic(height, u, top, basis, noise, steepest)
         # A step that long would fold back through the bound and return to the same height.
         odd[free] |= objective.chart.folded & (np.linalg.norm(basis, axis=1) > 100)
     odd &= ~on_bound
-    if objective.likelihood.smooth and not walled:
+    if likelihood.smooth and not walled:
         return Diagnosis(snapped, on_bound, odd, np.zeros_like(odd), noise)
 
     # The curvature means nothing at a kink or a wall, so look along the way that was come.

@@ -162,6 +162,14 @@ class Likelihood(ABC):
         """Mask of the points where a mixture component has shrunk onto a few observations."""
         return np.zeros(len(theta), dtype=bool)
 
+    def largest_shape(self, theta: np.ndarray) -> float:
+        """The largest argument of a log-gamma that moves and may cancel; 0 if there is none."""
+        return 0.0
+
+    def with_shapes_below(self, limit: float) -> "Likelihood":
+        """The same, with walls that cap those arguments."""
+        return self
+
     def with_sample(self, sample: Sample) -> Self:
         """The same terms under other counts."""
         other = copy.copy(self)

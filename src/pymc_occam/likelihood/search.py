@@ -9,6 +9,7 @@ from pymc_occam.likelihood import singularities
 from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.likelihood.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.rounding import rounding_error
 from pymc_occam.likelihood.starts import finite_start, first_ascents, other_starts
 
 # Array elements that the extra starts may touch in one pass of the ascent.
@@ -76,7 +77,15 @@ class _Ends:
         likelihood = self.likelihood
         spiked = singularities.singular(likelihood, found)
         self.found, self.spiked = self.found + found, np.append(self.spiked, spiked)
-        self.heights = np.append(self.heights, np.where(spiked, -np.inf, found.value))
+        heights = np.where(spiked, -np.inf, found.value)
+        # An ascent that beats the others may have done so by climbing rounding error.
+        ahead = (heights > self.heights.max(initial=-np.inf) + _SAME_HEIGHT) & bool(
+            self.heights.size
+        )
+        if ahead.any():
+            noise = rounding_error(likelihood, found.theta[ahead], likelihood.smooth)
+            heights[ahead] -= np.where(noise > _SAME_HEIGHT, 10 * noise, 0.0)
+        self.heights = np.append(self.heights, heights)
         if likelihood.mixes:
             self.collapses = (
                 self.collapses

@@ -14,18 +14,23 @@ def standard_errors(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.nd
         return {name: np.full(value.shape[1:], np.nan) for name, value in estimates.items()}
 
     # Directions to infinity are many units long, so their steps must be far shorter.
-    step = 1e-7 if diagnosis.runaway.any() else max(1e-4, min(0.5, 1e2 * diagnosis.noise))
+    u, errors = (
+        optimum.objective.to_free(optimum.theta[None]),
+        np.linalg.norm(optimum.basis, axis=1),
+    )
+    rounding = np.finfo(float).eps * np.max(np.abs(u) / errors, initial=0.0)
+    step = 1e-7 if diagnosis.runaway.any() else np.clip(1e6 * rounding, 1e-4, 1.0)
     ahead, behind = (likelihood.natural(optimum.along_basis(s), names) for s in (step, -step))
     loose = _loose_elements(optimum, names)
-    errors = {}
+    result = {}
     for name in names:
         error = np.linalg.norm((ahead[name] - behind[name].astype(float)) / (2 * step), axis=0)
-        errors[name] = np.where(loose[name], np.nan, error)
+        result[name] = np.where(loose[name], np.nan, error)
     for name, moved in _moved(optimum, optimum.theta, np.diag(diagnosis.on_bound), names).items():
         # An element that other coordinates still move, such as a simplex's, keeps its error.
-        held = errors[name] < 1e-4 * np.abs(moved).max(axis=0, initial=0.0)
-        errors[name] = np.where(held, np.nan, errors[name])
-    return errors
+        held = result[name] < 1e-4 * np.abs(moved).max(axis=0, initial=0.0)
+        result[name] = np.where(held, np.nan, result[name])
+    return result
 
 
 def whitened_scores(optimum: Optimum, likelihood: Likelihood) -> np.ndarray:

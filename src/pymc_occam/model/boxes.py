@@ -14,7 +14,7 @@ from pymc.logprob.transforms import SimplexTransform
 from pytensor.graph import Variable
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.model.graphs import seamless, sources
+from pymc_occam.model.graphs import sources
 from pymc_occam.model.numeric import evaluate
 from pymc_occam.model.snapshot import Free
 from pymc_occam.model.supports import Support, core_distribution, read_support
@@ -136,7 +136,7 @@ def _simplex(variable: Free) -> Box:
 
 def _remainders(shares: Variable) -> Variable:
     # PyTensor's gradient of cumprod divides by its input, so the product is taken in logarithms.
-    return pt.exp(pt.cumsum(pt.log(seamless(pt.maximum(1 - shares, 1e-300))), axis=-1))
+    return pt.exp(pt.cumsum(pt.log(pt.maximum(1 - shares, 1e-300)), axis=-1))
 
 
 def _packed_cholesky(

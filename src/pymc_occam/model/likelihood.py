@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.special import LogAddExp, LogSumExp
@@ -29,6 +30,7 @@ from pymc_occam.model.graphs import (
     substitute,
     without_link,
 )
+from pymc_occam.model.kinks import has_kinks
 from pymc_occam.model.mixtures import (
     component_scores,
     has_collapsed,
@@ -36,15 +38,16 @@ from pymc_occam.model.mixtures import (
     labelled_terms,
     random_labels,
 )
-from pymc_occam.model.numeric import Program
+from pymc_occam.model.numeric import Program, evaluate
 from pymc_occam.model.outcomes import Scored
 from pymc_occam.model.parameters import Layout, Parameter, move_inside
+from pymc_occam.model.precise import moving_shapes
 from pymc_occam.model.predictors import find_predictors
 from pymc_occam.model.regression import is_unimodal
 from pymc_occam.model.series import SeriesOp
 from pymc_occam.model.simulate import Sampler
 from pymc_occam.model.structure import read_structure
-from pymc_occam.model.walls import kinks, support_margins, validity_margins
+from pymc_occam.model.walls import support_margins, validity_margins
 
 # Elements touched by one Hessian's differences, past which a further graph pays for itself.
 _WORTH_A_SECOND_DERIVATIVE = 150_000
@@ -79,7 +82,9 @@ class GraphLikelihood(Likelihood):
         self._parts = layout.bind([part.terms for part in scored])
         self.terms = self.function(flatten([part.terms for part in scored]), backend)
         self.width = self.terms.width
-        self.smooth = next(kinks(self.terms.expression, [layout.theta]), None) is None
+        self.smooth = not any(
+            has_kinks(p, layout.values.keys(), self._never_negative()) for p in scored
+        )
         self.unimodal = not constraints and is_unimodal(scored, layout)
         summed = any(isinstance(op_of(v), LogSumExp | LogAddExp) for v in ancestors(self._parts))
         self.mixes = summed and bool(np.isin(sample.kinds, [Kind.DENSITY, Kind.UNKNOWN]).any())
@@ -135,6 +140,23 @@ class GraphLikelihood(Likelihood):
             tuple(name for name, found in edges.items() if found),
             tuple(name for name, found in declared.items() if found),
         )
+
+    def largest_shape(self, theta: np.ndarray) -> float:
+        if not self._shapes:
+            return 0.0
+        shapes = evaluate(self.layout.bind(self._shapes), {self.layout.theta: theta} | self._data)
+        return float(max(np.max(shape) for shape in shapes))
+
+    def with_shapes_below(self, limit: float) -> Likelihood:
+        capped = copy.copy(self)
+        vars(capped).pop("walls", None)
+        cap = pt.switch(pt.log(flatten(self._shapes)) < np.log(limit), 0.0, -np.inf)
+        capped.constraints = self.constraints | {"largest shape": cap}
+        return capped
+
+    @cached_property
+    def _shapes(self) -> list[Variable]:
+        return moving_shapes([part.terms for part in self.scored], self.layout.values.keys())
 
     def simulate(self, theta: np.ndarray, rng: np.random.Generator) -> Data:
         data = [np.repeat(part, len(theta), axis=0) for part in self.sample.data]

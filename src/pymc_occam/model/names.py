@@ -2,7 +2,7 @@
 
 from pymc.data import MinibatchOp
 from pymc.distributions.censored import CensoredRV
-from pymc.distributions.continuous import WaldRV
+from pymc.distributions.continuous import HalfStudentTRV, WaldRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import (
     DiracDeltaRV,
@@ -11,7 +11,7 @@ from pymc.distributions.distribution import (
 )
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.mixture import _HurdleRV as HurdleRV
-from pymc.distributions.multivariate import DirichletMultinomialRV
+from pymc.distributions.multivariate import DirichletMultinomialRV, MvStudentTRV, quaddist_chol
 from pymc.distributions.multivariate import _LKJCholeskyCovRV as LKJCholeskyCovRV
 from pymc.distributions.simulator import SimulatorRV
 from pymc.distributions.timeseries import (
@@ -23,6 +23,7 @@ from pymc.distributions.timeseries import (
 from pymc.distributions.transforms import _default_transform as default_transform
 from pymc.distributions.truncated import TruncatedRV
 from pymc.initial_point import make_initial_point_expression
+from pymc.logprob.abstract import _logccdf as logccdf_dispatch
 from pymc.logprob.abstract import _logprob as logprob_dispatch
 from pymc.logprob.transforms import ChainedTransform
 from pymc.logprob.utils import CheckParameterValue
@@ -41,11 +42,13 @@ __all__ = [
     "DiracDeltaRV",
     "DirichletMultinomialRV",
     "EulerMaruyamaRV",
+    "HalfStudentTRV",
     "HurdleRV",
     "LKJCholeskyCovRV",
     "MinibatchOp",
     "MinibatchRandomVariable",
     "MixtureRV",
+    "MvStudentTRV",
     "PartialObservedRV",
     "RandomWalkRV",
     "SimulatorRV",
@@ -53,6 +56,8 @@ __all__ = [
     "TruncatedRV",
     "WaldRV",
     "default_transform",
+    "logccdf_dispatch",
     "logprob_dispatch",
     "make_initial_point_expression",
+    "quaddist_chol",
 ]

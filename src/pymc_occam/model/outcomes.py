@@ -180,8 +180,8 @@ def _cells(dist: Variable, value: Variable) -> Variable:
 
 def _log_probability(dist: Variable, value: Variable, missing: np.ndarray) -> Variable:
     op, inputs = dist.owner.op, dist.owner.inputs
-    if isinstance(op, names.DirichletMultinomialRV):
-        return precise.dirichlet_multinomial(value, *inputs[2:])
+    if (own := precise.precise_logp(dist, value)) is not None:
+        return own
     if isinstance(op, MvNormalRV) and missing.any():
         # A missing entry is integrated out by making it an independent standard Normal at zero.
         mean, cov = inputs[2:]

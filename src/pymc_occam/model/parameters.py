@@ -1,8 +1,8 @@
 """Lays a model's parameters out as one vector of coordinates in a box."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytensor.scalar as ps
@@ -124,13 +124,34 @@ def describe_space(
     for index, values in choices.items():
         start[index] = values[np.argmin(np.abs(values - start[index]))]
     return spaces.ParameterSpace(
-        lower, upper, start, tuple(labels), tuple(reported), coords, choices, landmarks
+        lower,
+        upper,
+        start,
+        tuple(labels),
+        _with_consistent_dims(reported, coords),
+        coords,
+        choices,
+        landmarks,
     )
 
 
 def describe(variable: Free | Node, shape: tuple[int, ...]) -> spaces.Variable:
     dims = tuple(dim or f"{variable.name}_dim_{i}" for i, dim in enumerate(variable.dims))
     return spaces.Variable(variable.name, dims, shape, derived=isinstance(variable, Node))
+
+
+def _with_consistent_dims(
+    variables: list[spaces.Variable], coords: dict[str, np.ndarray]
+) -> tuple[spaces.Variable, ...]:
+    """PyMC never checks a Deterministic's dims; one of the wrong length gets a name of its own."""
+    lengths = {dim: len(labels) for dim, labels in coords.items()}
+
+    def checked(variable: spaces.Variable) -> Iterator[str]:
+        for axis, (dim, length) in enumerate(zip(variable.dims, variable.shape, strict=True)):
+            usable = lengths.setdefault(dim, length) == length and dim not in variable.dims[:axis]
+            yield dim if usable else f"{variable.name}_dim_{axis}"
+
+    return tuple(replace(variable, dims=tuple(checked(variable))) for variable in variables)
 
 
 def move_inside(points: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:

@@ -2,23 +2,30 @@
 
 PyMC's forms subtract log-gamma functions, which lose every digit as a shape parameter grows
 towards the Poisson, Normal or Binomial limit. An optimiser would find that rounding error and
-report it as likelihood. These forms tend smoothly to their limits.
+report it as likelihood; so it would in a count's upper tail, taken as one minus the lower. These
+forms tend smoothly to their limits.
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Op, Variable
-from pytensor.scalar.math import Sigmoid
-from pytensor.tensor.random.basic import BernoulliRV, BetaBinomialRV, NegBinomialRV, StudentTRV
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar.math import GammaLn, Sigmoid
+from pytensor.tensor.random.basic import (
+    BernoulliRV,
+    BetaBinomialRV,
+    NegBinomialRV,
+    PoissonRV,
+    StudentTRV,
+)
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_occam.model import names
-from pymc_occam.model.graphs import RandomOp, argument_of, op_of, seamless
+from pymc_occam.model.graphs import RandomOp, argument_of, dependents, op_of, seamless
 
 
 def with_precise_logp(dist: Variable) -> Variable:
@@ -41,6 +48,14 @@ def log_rising(a: Variable, steps: Variable) -> Variable:
     return seamless(pt.switch(a > 1e3, stirling, direct))
 
 
+def moving_shapes(terms: list[Variable], parameters: Collection[Variable]) -> list[Variable]:
+    """The arguments of log-gamma that depend on parameters, outside the forms given here."""
+    moving = dependents(terms, parameters)
+    guarded = [v for v in ancestors(terms) if getattr(v.tag, "seamless", False)]
+    exposed = (v for v in ancestors(terms, blockers=guarded) if v in moving)
+    return [v.owner.inputs[0] for v in exposed if isinstance(op_of(v), GammaLn)]
+
+
 def log_p_and_complement(p: Variable) -> tuple[Variable, Variable]:
     """log p and log(1 - p), from the logit itself where p is its sigmoid."""
     logit = argument_of(p, Sigmoid)
@@ -55,7 +70,22 @@ def check_probability(logp: Variable, p: Variable) -> Variable:
     return check_parameters(logp, p >= 0, p <= 1, msg="0 <= p <= 1")
 
 
-def dirichlet_multinomial(value: Variable, n: Variable, a: Variable) -> Variable:
+def precise_logp(dist: Variable, value: Variable) -> Variable | None:
+    """For the families that PyMC builds from others, and that so cannot be swapped in."""
+    op, arguments = dist.owner.op, dist.owner.inputs[2:]
+    if isinstance(op, names.DirichletMultinomialRV):
+        return _dirichlet_multinomial(value, *arguments)
+    if isinstance(op, names.HalfStudentTRV):
+        nu, sigma = (x.astype("float64") for x in arguments)
+        return pt.switch(value < 0, -np.inf, np.log(2) + _student_t(value, nu, 0.0, sigma))
+    if isinstance(op, names.MvStudentTRV):
+        distance, log_det, definite = names.quaddist_chol(value, *arguments[1:])
+        logp = _radial_t(distance, arguments[0].astype("float64"), value.type.shape[-1]) - log_det
+        return check_parameters(logp, definite, arguments[0] > 0, msg="posdef, nu > 0")
+    return None
+
+
+def _dirichlet_multinomial(value: Variable, n: Variable, a: Variable) -> Variable:
     total = a.sum(axis=-1, keepdims=True)
     cells = log_rising(a, value) + value * pt.log(a / total) - pt.gammaln(value + 1.0)
     logp = cells.sum(axis=-1) + pt.gammaln(n + 1.0) - log_rising(total[..., 0], n)
@@ -92,48 +122,49 @@ def _beta_binomial(value: Variable, n: Variable, a: Variable, b: Variable) -> Va
     return check_parameters(logp, a > 0, b > 0, msg="alpha > 0, beta > 0")
 
 
-def _student_t(value: Variable, nu: Variable, mu: Variable, sigma: Variable) -> Variable:
-    constant = log_rising(nu / 2, pt.constant(0.5, dtype="float64")) - 0.5 * np.log(2 * np.pi)
-    logp = constant - pt.log(sigma) - (nu + 1) / 2 * pt.log1p(((value - mu) / sigma) ** 2 / nu)
+def _radial_t(squared_distance: Variable, nu: Variable, dimension: int) -> Variable:
+    half = np.float64(dimension / 2)
+    constant = log_rising(nu / 2, pt.constant(half)) - half * np.log(2 * np.pi)
+    return constant - (nu / 2 + half) * pt.log1p(squared_distance / nu)
+
+
+def _student_t(value: Variable, nu: Variable, mu: Variable | float, sigma: Variable) -> Variable:
+    logp = _radial_t(((value - mu) / sigma) ** 2, nu, 1) - pt.log(sigma)
     return check_parameters(logp, sigma > 0, nu > 0, msg="sigma > 0, nu > 0")
 
 
-class _Bernoulli(BernoulliRV):
-    pass
+def _negative_binomial_tail(value: Variable, n: Variable, p: Variable) -> Variable:
+    log_p, log_q = log_p_and_complement(p)
+    tail = pt.log(pt.betainc(pt.maximum(pt.floor(value), 0) + 1, n, pt.exp(log_q)))
+    return pt.switch(value < 0, 0.0, pt.switch(value < 1, pt.log1mexp(n * log_p), tail))
 
 
-class _NegativeBinomial(NegBinomialRV):
-    pass
+def _poisson_tail(value: Variable, mu: Variable) -> Variable:
+    tail = pt.log(pt.gammainc(pt.maximum(pt.floor(value), 0) + 1, mu))
+    return pt.switch(value < 0, 0.0, pt.switch(value < 1, pt.log1mexp(-mu), tail))
 
 
-class _BetaBinomial(BetaBinomialRV):
-    pass
+def _subclass(
+    family: type, logp: Callable[..., Variable] | None, tail: Callable[..., Variable] | None = None
+) -> type:
+    """A private subclass with its own logp and log upper tail; PyMC's dispatch stays as it is."""
+    name = f"Precise{family.__name__}"
+    # Workers find the class by its name in this module.
+    subclass = globals()[name] = type(family)(name, (family,), {"__module__": __name__})
+    if logp is not None:
+        names.logprob_dispatch.register(subclass, lambda _, values, *x, **__: logp(*values, *x[2:]))
+    if tail is not None:
+        names.logccdf_dispatch.register(subclass, lambda _, value, *x, **__: tail(value, *x[2:]))
+    return subclass
 
 
-class _StudentT(StudentTRV):
-    pass
-
-
-def _register(subclass: type, logp: Callable[..., Variable]) -> tuple[type, type]:
-    """Give a private subclass its own logp, leaving PyMC's dispatch for the family as it is."""
-
-    @names.logprob_dispatch.register(subclass)
-    def _(
-        op: Op, values: list[Variable], rng: Any, size: Any, *args: Variable, **_: Any
-    ) -> Variable:
-        return logp(values[0], *args)
-
-    return subclass.__bases__[0], subclass
-
-
-_SUBCLASSES = dict(
-    [
-        _register(_Bernoulli, _bernoulli),
-        _register(_NegativeBinomial, _negative_binomial),
-        _register(_BetaBinomial, _beta_binomial),
-        _register(_StudentT, _student_t),
-    ]
-)
+_SUBCLASSES = {
+    BernoulliRV: _subclass(BernoulliRV, _bernoulli),
+    BetaBinomialRV: _subclass(BetaBinomialRV, _beta_binomial),
+    NegBinomialRV: _subclass(NegBinomialRV, _negative_binomial, _negative_binomial_tail),
+    PoissonRV: _subclass(PoissonRV, None, _poisson_tail),
+    StudentTRV: _subclass(StudentTRV, _student_t),
+}
 
 
 def _precise_op(op: Op) -> Op:

@@ -88,7 +88,7 @@ def take_snapshot(model: names.BaseModel, initvals: Mapping[Any, Any] | None = N
             stand_ins[rv] = holders[rv][~np.isnan(reading["data"])]
     originals = [*holders, *model.potentials, *model.deterministics]
     twins = [_distribution(rv) for rv in holders] + originals[len(holders) :]
-    copies = dict(zip(originals, _as_tensors(_frozen(substitute(twins, stand_ins))), strict=True))
+    copies = dict(zip(originals, frozen_tensors(substitute(twins, stand_ins)), strict=True))
 
     def dims(variable: Variable) -> tuple[str | None, ...]:
         return _dims(model, variable.name, variable.ndim)
@@ -112,6 +112,11 @@ def take_snapshot(model: names.BaseModel, initvals: Mapping[Any, Any] | None = N
         [Node(v.name, dims(v), copies[v]) for v in model.deterministics],
         {dim: _labels(labels) for dim, labels in model.coords.items() if labels is not None},
     )
+
+
+def frozen_tensors(variables: list[Variable]) -> list[Variable]:
+    """Copies as plain tensors, which later calls of `pm.set_data` cannot change."""
+    return _as_tensors(_frozen(variables))
 
 
 def _refuse_randomness(model: names.BaseModel) -> None:

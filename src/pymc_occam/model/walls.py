@@ -1,4 +1,4 @@
-"""Finds the conditions under which a graph turns to -inf, and its kinks."""
+"""Finds the conditions under which a graph turns to -inf."""
 
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -19,9 +19,9 @@ from pymc_occam.model.graphs import dependents, op_of, peel, value_inputs
 from pymc_occam.model.names import CheckParameterValue
 
 _TRANSPARENT = DimShuffle | ViewOp | ScalarFromTensor | ps.Cast
+COMPARISONS = ps.LT | ps.LE | ps.GT | ps.GE
 _CORNERS = ps.Maximum | ps.Minimum | ps.Clip | Max | Min | Argmax | SortOp
-_COMPARISONS = ps.LT | ps.LE | ps.GT | ps.GE
-_JUMPS = _COMPARISONS | ps.Floor | ps.Ceil | ps.Trunc | ps.RoundHalfToEven | ps.Mod
+_JUMPS = COMPARISONS | ps.Floor | ps.Ceil | ps.Trunc | ps.RoundHalfToEven | ps.Mod
 
 
 def validity_margins(
@@ -29,12 +29,10 @@ def validity_margins(
 ) -> list[Variable]:
     """Margins from the distributions' checks on their own parameters, unless they always hold."""
     varying = dependents([terms], [theta])
-    positive = {peel(variable) for variable in signed}
 
     def is_given(margin: Variable) -> bool:
         value, limit = map(peel, margin.owner.inputs)
-        is_positive = value in positive or isinstance(op_of(value), ps.Exp)
-        return is_positive and isinstance(limit, Constant) and not np.any(limit.data)
+        return is_positive(value, signed) and isinstance(limit, Constant) and not np.any(limit.data)
 
     checks = [v.owner for v in ancestors([terms]) if isinstance(op_of(v), CheckParameterValue)]
     tests = [test for node in checks for test in node.inputs[1:]]
@@ -51,7 +49,7 @@ def support_margins(terms: Variable, theta: Variable) -> list[Variable]:
         op, inputs = op_of(variable), variable.owner.inputs
         if isinstance(op, ps.Switch):
             for holds, kept, lost in ((True, *inputs[1:]), (False, *inputs[:0:-1])):
-                if _is_minus_infinity(lost):
+                if is_minus_infinity(lost):
                     for margin in _margins(inputs[0], holds, varying):
                         yield margin if reached is None else pt.switch(reached, margin, np.inf)
                     yield from search(kept, reached)
@@ -79,9 +77,9 @@ def is_indicator(potential: Variable, parameters: Collection[Variable]) -> bool:
     varying = dependents([potential], parameters)
 
     def readable(test: Variable, holds: bool) -> bool:
-        if test not in varying or isinstance(op_of(test), _COMPARISONS):
+        if test not in varying or isinstance(op_of(test), COMPARISONS):
             return True
-        parts = list(_conjuncts(test, holds))
+        parts = list(conjuncts(test, holds))
         return bool(parts) and all(readable(*part) for part in parts)
 
     def check(variable: Variable) -> bool:
@@ -89,7 +87,7 @@ def is_indicator(potential: Variable, parameters: Collection[Variable]) -> bool:
             return True
         op, inputs = op_of(variable), variable.owner.inputs if variable.owner else []
         if isinstance(op, ps.Switch) and varying.isdisjoint(inputs[1:]):
-            lost = [_is_minus_infinity(branch) for branch in inputs[1:]]
+            lost = [is_minus_infinity(branch) for branch in inputs[1:]]
             return any(lost) and readable(inputs[0], lost[1])
         if isinstance(op, ps.Log):
             return readable(inputs[0], True)
@@ -98,7 +96,9 @@ def is_indicator(potential: Variable, parameters: Collection[Variable]) -> bool:
     return check(potential)
 
 
-def kinks(terms: Variable, parameters: Collection[Variable]) -> Iterator[Variable]:
+def kinks(
+    terms: Variable, parameters: Collection[Variable], signed: Collection[Variable] = ()
+) -> Iterator[Variable]:
     """The operations that may give the graph a corner or a jump where it is finite."""
     varying = dependents([terms], parameters)
     seen, pending = set(), [terms]
@@ -109,11 +109,13 @@ def kinks(terms: Variable, parameters: Collection[Variable]) -> Iterator[Variabl
         seen.add(variable)
         op, inputs = op_of(variable), value_inputs(variable.owner)
         seamless = getattr(variable.tag, "seamless", False)
-        # PyMC takes the sign of a scale only to carry it through a square.
-        folded = isinstance(op, ps.Abs | ps.Sign) and not _is_scale(inputs[0])
+        # PyMC takes the sign of a precision only to carry it through a root.
+        folded = isinstance(op, ps.Abs | ps.Sign) and not is_positive(inputs[0], signed)
         if not seamless and (folded or isinstance(op, _CORNERS | _JUMPS)):
             yield variable
-        if isinstance(op, CheckParameterValue):
+        if isinstance(op, Erfcx) and isinstance(op_of(inputs[0]), ps.Switch):
+            inputs = inputs[0].owner.inputs[1:]
+        elif isinstance(op, CheckParameterValue):
             inputs = inputs[:1]
         elif isinstance(op, ps.Switch) and (seamless or _is_harmless(*inputs)):
             inputs = inputs[1:]
@@ -122,20 +124,19 @@ def kinks(terms: Variable, parameters: Collection[Variable]) -> Iterator[Variabl
 
 def _is_harmless(test: Variable, *branches: Variable) -> bool:
     """Whether a switch is a wall, a special case at one point, or a Normal tail's two forms."""
-    at_a_point = any(isinstance(op_of(part), ps.EQ) for part, _ in _conjuncts(test, True))
-    near = list(islice(ancestors(branches[:1]), 12))
+    at_a_point = any(isinstance(op_of(part), ps.EQ) for part, _ in conjuncts(test, True))
+    near = islice(ancestors(branches), 40)
     two_forms = any(isinstance(op_of(variable), Erfcx) for variable in near)
-    return at_a_point or two_forms or any(map(_is_minus_infinity, branches))
+    return at_a_point or two_forms or any(map(is_minus_infinity, branches))
 
 
-def _is_scale(variable: Variable) -> bool:
-    """Whether the variable is a coordinate itself, or an exponential."""
+def is_positive(variable: Variable, signed: Collection[Variable]) -> bool:
+    """Whether the variable is an exponential, or one of those known never to be negative."""
     inner = peel(variable)
-    is_coordinate = inner.owner and inner.owner.inputs[0].name == "theta" and not inner.ndim
-    return bool(is_coordinate) or isinstance(op_of(inner), ps.Exp)
+    return isinstance(op_of(inner), ps.Exp) or any(inner is peel(other) for other in signed)
 
 
-def _is_minus_infinity(variable: Variable) -> bool:
+def is_minus_infinity(variable: Variable) -> bool:
     inner = peel(variable)
     if isinstance(op_of(inner), ps.Neg):
         return isinstance(x := peel(inner.owner.inputs[0]), Constant) and bool(
@@ -149,14 +150,14 @@ def _margins(test: Variable, holds: bool, varying: Collection[Variable]) -> Iter
     if test not in varying or not test.owner:
         return
     op, inputs = op_of(test), test.owner.inputs
-    if isinstance(op, _COMPARISONS):
+    if isinstance(op, COMPARISONS):
         left_is_greater = isinstance(op, ps.GT | ps.GE) == holds
         yield inputs[0] - inputs[1] if left_is_greater else inputs[1] - inputs[0]
-    for part in _conjuncts(test, holds):
+    for part in conjuncts(test, holds):
         yield from _margins(*part, varying)
 
 
-def _conjuncts(test: Variable, holds: bool) -> Iterator[tuple[Variable, bool]]:
+def conjuncts(test: Variable, holds: bool) -> Iterator[tuple[Variable, bool]]:
     """The tests, with their outcomes, that together make `test` equal `holds`."""
     op, inputs = op_of(test), test.owner.inputs if test.owner else []
     conjunction = ps.AND | All | ps.Mul if holds else ps.OR | Any

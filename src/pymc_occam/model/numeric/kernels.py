@@ -13,11 +13,10 @@ from pytensor.graph import Apply, Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, extra_ops, subtensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
-from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from pymc_occam.model.names import CheckParameterValue, CustomDistRV
+from pymc_occam.model.names import CheckParameterValue
 from pymc_occam.model.numeric.values import (
     Kernel,
     Value,
@@ -190,25 +189,6 @@ def _scatter(op: Op, node: Apply, args: list[Value]) -> Kernel | None:
         return x + sums.reshape(length, *target.shape).astype(x.dtype, copy=False)
 
     return scatter
-
-
-@kernel_for.register
-def _draw(op: RandomVariable, node: Apply, args: list[Value]) -> Kernel | None:
-    """The generator arrives once for each member, which is how the batch's length is known."""
-    if isinstance(op, CustomDistRV):
-        return None
-    size, parameters = args[1].item, list(zip(args[2:], op.ndims_params, strict=True))
-    if size is None:
-        size = np.broadcast_shapes(*(p.shape[: len(p.shape) - core] for p, core in parameters))
-    size = tuple(size)
-    shapes = [(*size, *p.shape[len(p.shape) - core :]) for p, core in parameters]
-    dtype = op.dtype.replace("float32", "float64")
-
-    def draw(rng: np.ndarray, _: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
-        full = [stretch(x, len(rng), shape) for x, shape in zip(values, shapes, strict=True)]
-        return [rng, np.asarray(op.rng_fn(rng[0], *full, (len(rng), *size)), dtype=dtype)]
-
-    return draw
 
 
 def _write_slice(op: Op, target: Value, indices: list[Value]) -> Kernel:

@@ -16,6 +16,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pymc_occam.model.numeric.elementwise import numpy_function, simplified
 from pymc_occam.model.numeric.kernels import kernel_for, one_at_a_time
 from pymc_occam.model.numeric.linalg import linalg_kernel
+from pymc_occam.model.numeric.random import random_kernel
 from pymc_occam.model.numeric.values import Kernel, Value, batched, stretch
 
 _LARGE = 256
@@ -76,11 +77,12 @@ class Tracer:
                     batched(np.array(shape if isinstance(op, Shape) else shape[op.i], int))
                 )
             ]
-        if isinstance(op, OpFromGraph):
+        kernel = random_kernel(node, args)
+        if kernel is None and isinstance(op, OpFromGraph):
             return self.trace(dict(zip(op.inner_inputs, args, strict=True)), op.inner_outputs)
         if isinstance(op, Elemwise) and (result := self._elementwise(node, args)):
             return [result]
-        kernel = linalg_kernel(node, args) or kernel_for(op, node, args)
+        kernel = kernel or linalg_kernel(node, args) or kernel_for(op, node, args)
         if kernel is None:
             self.looping.add(kernel := one_at_a_time(node))
         if len(node.outputs) == 1:
