@@ -193,3 +193,15 @@ def test_refusals():
         oc.posterior_bootstrap(
             regression("logistic", [[-2], [-1], [1], [2]], [0, 0, 1, 1]), draws=20
         )
+    with pytest.warns(RuntimeWarning, match="cannot identify"):
+        oc.posterior_bootstrap(regression("normal", np.ones((5, 2)), Y5), draws=20)
+
+
+def test_random_effects_are_reweighted_group_by_group():
+    groups = np.arange(60) // 3
+    y = 3 * X[100:120][groups] + X[:60]
+    with pm.Model() as model:
+        effects = pm.Normal("u", 0, pm.HalfNormal("tau"), shape=20)
+        pm.Normal("y", pm.Normal("mu") + effects[groups], pm.HalfNormal("sigma"), observed=y)
+    weights = np.random.default_rng(0).dirichlet(np.ones(20), 4000)
+    assert same_law(drawn(model, "mu", draws=1000), weights @ y.reshape(20, 3).mean(axis=1))

@@ -304,3 +304,14 @@ def test_uncertainty_matches_plain_stick_breaking():
 def test_a_base_with_no_meaning_is_refused(model, base, options, message):
     with pytest.raises(oc.OccamError, match=f"'a'.*{message}"):
         oc.compare({"a": model()}, prior=DP(1, base), **options)
+
+
+def test_a_rate_for_each_row_is_the_beta_binomial():
+    y, prior = np.array([0, 0, 1, 5, 9, 2, 4, 0]), DP(2, {0: 0.5, 3: 0.5})
+    shapes = lambda: {"alpha": pm.HalfNormal("a"), "beta": pm.HalfNormal("b")}  # noqa: E731
+    latent = built(lambda: pm.Binomial("y", 9, pm.Beta("p", **shapes(), shape=8), observed=y))
+    closed = built(lambda: pm.BetaBinomial("y", n=9, **shapes(), observed=y))
+    result = oc.compare({"latent": latent, "closed": closed}, prior=prior, draws=10)
+    np.testing.assert_allclose(result.table[["utility_diff", "dse"]], 0, atol=1e-3)
+    first, second = map(oc.kl_divergence, result.fits.values())
+    assert first == pytest.approx(second, abs=1e-3)

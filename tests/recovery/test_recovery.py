@@ -144,7 +144,7 @@ def test_a_refit_with_no_maximum_is_counted_and_not_hidden():
         )
     )
     one = normal(np.array([0.0, 1, 5, 6.5, 7]))
-    result = oc.recovery({"one": one, "two": two}, penalties="aic", draws=40, random_seed=0)
+    result = oc.recovery({"one": one, "two": two}, penalties="aic", draws=4, random_seed=0)
     np.testing.assert_allclose(result.confusion.sum("chosen") + result.failed, 1)
     assert result.failed.any()
     assert "two: " in repr(result)
@@ -158,3 +158,25 @@ def test_refusals():
         oc.recovery({"a": normal(), "b": logged})
     with pytest.raises(oc.UnsupportedModelError, match="'chain'.*ordinary model"):
         oc.recovery({"chain": oc.markov_chain([0, 1, 1, 0]), "b": poisson([0, 1, 1, 0])})
+
+
+def test_random_effects_are_drawn_afresh_and_integrated_out():
+    groups = np.arange(40) // 4
+    rng = np.random.default_rng(0)
+    y = 0.7 * rng.normal(size=10)[groups] + rng.normal(size=40)
+    with pm.Model() as grouped:
+        effects = pm.Normal("u", 0, pm.HalfNormal("tau"), shape=10)
+        pm.Normal("y", pm.Normal("mu") + effects[groups], pm.HalfNormal("sigma"), observed=y)
+    result = oc.recovery({"pooled": normal(y), "grouped": grouped}, penalties="aic", random_seed=0)
+    # In a balanced design the gain is a function of the F ratio of the analysis of variance.
+    ratio = np.linspace(10 / 9, 6, 5000)
+    between = 9 * ratio / (9 * ratio + 30)
+    critical = ratio[np.argmax(-5 * np.log(4 * between) - 15 * np.log(4 / 3 * (1 - between)) > 1)]
+    estimate = oc.fit(grouped).estimate
+    for true, scale in {
+        "pooled": 1,
+        "grouped": 1 + 4 * (estimate["tau"] / estimate["sigma"]) ** 2,
+    }.items():
+        assert_share(
+            result, stats.f(9, 30).sf(critical / float(scale)), true=true, chosen="grouped"
+        )

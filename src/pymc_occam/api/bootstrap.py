@@ -1,7 +1,7 @@
 """The posterior of the best parameter."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -16,6 +16,7 @@ from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, fit_all, prepare, under
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import FitError, UnsupportedModelError
+from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.space import ParameterSpace, Variable
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
@@ -96,20 +97,8 @@ def posterior_bootstrap(
         raise fit
 
     refits = draw_parameters(fit, units, field.base, concentration, draws, seed, runner)
-    if failed := int((~refits.converged).sum()):
-        warnings.warn(
-            f"{failed:,} of {draws:,} refits did not converge. They are kept where they stopped; "
-            'sample_stats["converged"] marks the others.',
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    if (runaway := fit.optimum.diagnosis.runaway).any():
-        warnings.warn(
-            f"The supremum lies at infinity in {likelihood.space.describe(runaway)}, so large "
-            "draws are only points on the way there.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    for caveat in _caveats(fit, refits):
+        warnings.warn(caveat, RuntimeWarning, stacklevel=2)
     attrs = {
         "inference_library": "pymc_occam",
         "concentration": concentration,
@@ -138,6 +127,25 @@ def _chosen(
             "for fewer draws, or fewer var_names."
         )
     return [known[name] for name in names]
+
+
+def _caveats(fit: Fit, refits: Refits) -> Iterator[str]:
+    describe = fit.likelihood.space.describe
+    if failed := int((~refits.converged).sum()):
+        yield (
+            f"{failed:,} of {len(refits.converged):,} refits did not converge. They are kept where "
+            'they stopped, and sample_stats["converged"] is False for them.'
+        )
+    if (runaway := fit.optimum.diagnosis.runaway).any():
+        yield (
+            f"The supremum lies at infinity in {describe(runaway)}, so large draws are only points "
+            "on the way there."
+        )
+    if (redundant := fit.optimum.identification.null.any(axis=0)).any():
+        yield (
+            f"The data cannot identify {describe(redundant)} separately, so their draws are one "
+            "choice of many. Look at a Deterministic that is identified."
+        )
 
 
 def _as_tree(

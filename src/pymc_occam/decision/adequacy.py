@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from pymc_occam.decision.align import align
 from pymc_occam.decision.meaning import interpret, places
 from pymc_occam.decision.transfer import as_data
-from pymc_occam.decision.trials import trial_shares
+from pymc_occam.decision.trials import counts_and_offsets, trial_shares
 from pymc_occam.decision.units import Units, find_units
 from pymc_occam.decision.weigh import check_prior
 from pymc_occam.dp.cells import listed
@@ -140,6 +140,7 @@ def _scores(fit: Fit, likelihood: Likelihood, units: Units, points: np.ndarray) 
     for part in likelihood.chunks(len(points)):
         data = as_data(points[part][:, place], _NAME, units.alignment)
         terms = likelihood.terms(theta.repeat(len(data[0]), axis=0), data)
+        terms = terms + counts_and_offsets(likelihood.sample, data)[1]
         scores += [units.sum_terms(_NAME, row) for row in np.where(np.isnan(terms), -np.inf, terms)]
     return np.transpose(scores)
 

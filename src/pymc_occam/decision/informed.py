@@ -12,7 +12,7 @@ import numpy as np
 from pymc_occam.decision.meaning import interpret, places
 from pymc_occam.decision.tails import finite_start
 from pymc_occam.decision.transfer import as_data, censoring_limits
-from pymc_occam.decision.trials import trial_counts, trial_shares
+from pymc_occam.decision.trials import check_trials, counts_and_offsets, trial_shares
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.nodes import Slots, make_nodes
 from pymc_occam.errors import naming
@@ -127,11 +127,10 @@ def imagine(
         unit_of_block = np.full(sample.blocks.max() + 1, -1)
         unit_of_block[sample.blocks[sample.rows[units.alignment.entries[name]]]] = units.of_entry
         unit = unit_of_block[sample.term_blocks]
-        scored = (unit >= 0) & np.concatenate([o.scored_terms for o in sample.outcomes])
         with naming(name):
-            counts, offsets = trial_counts(sample.outcomes, data)
+            check_trials(sample, data)
             start = finite_start(measure, nodes, likelihood, partial(data_of, name))
-        imagined[name] = Imagined(data, node[:, unit], counts * scored, offsets * scored, start)
+        imagined[name] = Imagined(data, node[:, unit], *counts_and_offsets(sample, data), start)
     rougher = tuple(weights.ravel() for weights in nodes.rougher)
     return Base(nodes.weights.ravel(), rougher, float(units.counts.sum()), imagined)
 

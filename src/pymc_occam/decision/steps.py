@@ -87,11 +87,11 @@ def _pooled(
 ) -> tuple[Mapping[str, Likelihood], Units]:
     """Steps that the highest order cannot tell apart are one atom, whatever their number."""
     leader = chains[deepest].chain
-    positions = np.flatnonzero(leader.after(leader.given))
-    kinds, _ = pd.factorize(leader.cells(positions))
+    steps = leader.after(leader.given)
+    kinds, _ = pd.factorize(leader.cells(steps))
     counts = np.bincount(kinds).astype(float)
     atoms = np.arange(len(counts))
-    firsts = positions[np.searchsorted(np.maximum.accumulate(kinds), atoms)]
+    firsts = np.flatnonzero(steps)[np.searchsorted(np.maximum.accumulate(kinds), atoms)]
     pooled = {name: replace(x, pooled=(firsts, counts)) for name, x in chains.items()}
     same = dict.fromkeys(chains, atoms)
     alignment = Alignment(deepest, {name: x.sample for name, x in pooled.items()}, same, ())

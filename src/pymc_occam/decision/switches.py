@@ -1,7 +1,7 @@
 """Follows the decision as the concentration varies, and finds where the winner changes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,16 +20,15 @@ from pymc_occam.runtime import Runner
 NORMALISERS = ("nml", "fia")
 
 
-@dataclass
 class Path:
     """Rankings at any concentration, each started from the fits at the nearest one so far."""
 
-    field: Field
-    penalty: PenaltyChoice
-    seed: np.random.SeedSequence
-    runner: Runner
-    _starts: dict[float, dict[str, np.ndarray]] = field(default_factory=dict)
-    _normalisers: Penalties | None = None
+    def __init__(
+        self, field: Field, penalty: PenaltyChoice, seed: np.random.SeedSequence, runner: Runner
+    ) -> None:
+        self.field, self.penalty, self.seed, self.runner = field, penalty, seed, runner
+        self._starts: dict[float, dict[str, np.ndarray]] = {}
+        self._normalisers: Penalties | None = None
 
     def follow(self, concentrations: Sequence[float], draws: int) -> Sensitivity:
         """The decision at each of some increasing concentrations, and between them."""
@@ -53,14 +52,12 @@ class Path:
         )
 
     def _ranking(self, concentration: float, draws: int = 1) -> Ranking:
-        own = replace(self.field, concentration=concentration)
-        own = own if concentration else replace(own, base=None)
-        nearest = (
-            min(self._starts, key=lambda c: abs(np.log(c / concentration)), default=None)
-            if concentration
-            else None
-        )
-        results = fit_all(own, self.runner, None if nearest is None else self._starts[nearest])
+        own, starts = replace(self.field, concentration=concentration), None
+        if not concentration:
+            own = replace(own, base=None)
+        elif self._starts:
+            starts = self._starts[min(self._starts, key=lambda c: abs(np.log(c / concentration)))]
+        results = fit_all(own, self.runner, starts)
         fits = {name: fit for name, fit in results.items() if isinstance(fit, Fit)}
         if concentration:
             # An estimate on a bound, or one that fits only the data, may give the base no density.

@@ -5,14 +5,14 @@ import numpy as np
 from pymc_occam.dp.nodes import row_draws
 from pymc_occam.errors import IncomparableError
 from pymc_occam.likelihood.measure import BaseMeasure
-from pymc_occam.likelihood.sample import Data, Outcome
+from pymc_occam.likelihood.sample import Data, Outcome, Sample
 
 _TRIAL_DRAWS, _REPLICATES = 2**18, 8
 
 
-def trial_counts(outcomes: tuple[Outcome, ...], data: Data) -> tuple[np.ndarray, np.ndarray]:
-    """The counts and constants of the terms, when the base draws whole rows of trials."""
-    for outcome, part in zip(outcomes, data, strict=True):
+def check_trials(sample: Sample, data: Data) -> None:
+    """Refuse whole rows, drawn from a base, that their numbers of trials make impossible."""
+    for outcome, part in zip(sample.outcomes, data, strict=True):
         if outcome.trials is not None:
             cells = outcome.counts(part).reshape(len(part), outcome.trials.size, -1)
             wrong = (cells < 0).any(axis=-1) | (cells.sum(axis=-1) != outcome.trials.ravel())
@@ -22,10 +22,19 @@ def trial_counts(outcomes: tuple[Outcome, ...], data: Data) -> tuple[np.ndarray,
                     f"{outcome.name!r}. If the rows differ in their trials, give a PyMC model with "
                     "the same rows as base."
                 )
-    pairs = list(zip(outcomes, data, strict=True))
-    counts = np.hstack([outcome.counts(part) for outcome, part in pairs])
-    offsets = np.hstack([outcome.log_coefficients(part) for outcome, part in pairs])
-    return counts, np.nan_to_num(offsets, neginf=0.0)
+
+
+def counts_and_offsets(sample: Sample, data: Data) -> tuple[np.ndarray, np.ndarray]:
+    """The count and the constant of each term, (data sets, terms), for other data."""
+    pairs = list(zip(sample.outcomes, data, strict=True))
+    offsets = np.hstack([np.where(o.scored_terms, o.log_coefficients(x), 0.0) for o, x in pairs])
+    if offsets.shape[1] == len(sample.counts):
+        return sample.counts_of(data), offsets
+    # Effects have been integrated out, which leaves one term for each block.
+    blocks = zip(sample.outcomes, sample.by_outcome(sample.blocks[sample.rows]), strict=True)
+    block = np.concatenate([x.ravel()[outcome.term_keys // 2] for outcome, x in blocks])
+    by_block = np.array([np.bincount(block, row) for row in offsets])[:, sample.term_blocks]
+    return np.broadcast_to(sample.counts, by_block.shape), by_block
 
 
 def trial_shares(measure: BaseMeasure, outcomes: tuple[Outcome, ...]) -> np.ndarray:

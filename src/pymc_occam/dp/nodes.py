@@ -12,7 +12,7 @@ MOST_NODES = 50_000_000
 _AFFORDABLE = 2**20
 _SAMPLED = 2**17
 _REPLICATES = 8
-_FEWEST_POINTS, _SMOOTH_POINTS, _MOST_POINTS = 33, 257, 4097
+_FEWEST_POINTS, _SMOOTH_POINTS, _MOST_POINTS = 32, (64, 256), 4096
 _FARTHEST = 1e-60
 _LARGEST_COUNT = 2.0**62
 
@@ -84,7 +84,8 @@ def make_nodes(base: BaseMeasure, slots: Slots, budget: int | None = None) -> No
         return _laid_out(values, [atoms[1][:, None]], slots)
     if atoms is None and base.exact and not base.shape and each >= _FEWEST_POINTS:
         few = slots.smooth and not slots.exchangeable and not base.discrete
-        count = 2 ** int(np.log2(min(each, _SMOOTH_POINTS if few else _MOST_POINTS))) + 1
+        wanted = int(np.clip(_SAMPLED // units, *_SMOOTH_POINTS)) if few else _MOST_POINTS
+        count = 2 ** int(np.log2(min(each, wanted))) + 1
         limits, kind = np.unique(slots.limits[:, :scorers], axis=1, return_inverse=True)
         values, *weights = (x[:, kind.ravel()] for x in _quadrature(base, count, *limits))
         return _laid_out(values[..., None], weights, slots)

@@ -55,12 +55,20 @@ class Chain:
         return mask
 
     def cells(self, positions: np.ndarray) -> np.ndarray:
-        """The cell of the step at each position."""
-        cells = np.zeros(len(positions), dtype=np.intp)
-        for lag in range(self.order, -1, -1):
+        """The cell of the step at each position, given as indices or as a mask."""
+        dense = positions.dtype == bool
+        # Slices of the whole sequence are far faster than gathering most of it.
+        digits = (
+            self.codes[self.order - lag : len(self.codes) - lag]
+            if dense
+            else self.codes[positions - lag]
+            for lag in range(self.order, -1, -1)
+        )
+        cells = next(digits).copy()
+        for digit in digits:
             cells *= len(self.states)
-            cells += self.codes[positions - lag]
-        return cells
+            cells += digit
+        return cells[positions[self.order :]] if dense else cells
 
     def runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The first context and the number of scored steps of each run that has any."""

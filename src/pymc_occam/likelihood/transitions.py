@@ -95,7 +95,7 @@ class ChainLikelihood(Likelihood):
     @cached_property
     def table(self) -> Table:
         chain = self.chain
-        steps = np.flatnonzero(chain.after(chain.given)) if self.pooled is None else self.pooled[0]
+        steps = chain.after(chain.given) if self.pooled is None else self.pooled[0]
         return Table(chain.cells(steps)[None], chain.shape)
 
     @cached_property

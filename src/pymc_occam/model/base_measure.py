@@ -20,7 +20,7 @@ from pymc_occam.model.base_families import stand_in
 from pymc_occam.model.checks import is_random
 from pymc_occam.model.graphs import op_of
 from pymc_occam.model.numeric import Program
-from pymc_occam.model.snapshot import _as_tensors, _frozen
+from pymc_occam.model.snapshot import frozen_tensors
 
 
 def read_base(base: Any) -> Any:
@@ -32,7 +32,7 @@ def read_base(base: Any) -> Any:
         return base
     if not (is_random(base) or isinstance(op_of(base), pm.SymbolicRandomVariable)):
         raise TypeError("base is a tensor with nothing random in it. Use pm.X.dist(...).")
-    return _measure(_as_tensors(_frozen([base])), base.ndim, f"PyMC {base.owner.op}")
+    return _measure(frozen_tensors([base]), base.ndim, f"PyMC {base.owner.op}")
 
 
 def _prior_predictive(model: Any) -> Any:
@@ -47,7 +47,7 @@ def _prior_predictive(model: Any) -> Any:
             f"The base model has the Potential {model.potentials[0].name!r}, which a prior "
             "predictive would ignore. Express it as a distribution."
         )
-    rows = _as_tensors(_frozen(model.observed_RVs))
+    rows = frozen_tensors(model.observed_RVs)
     ndim, *others = {getattr(row.owner.op, "ndim_supp", 0) for row in rows}
     if others:
         raise UnsupportedModelError("The base model observes both scalars and vectors.")

@@ -20,12 +20,12 @@ from pymc_occam.model.graphs import op_of, peel
 
 def build_model(chain: Chain) -> pm.Model:
     dims, states = table_dims(chain.order), len(chain.states)
-    cells = chain.cells(np.flatnonzero(chain.after(chain.order)))
-    contexts = pt.constant(cells // states, name="context") if chain.order else None
+    steps = chain.after(chain.order)
+    contexts = pt.constant(chain.cells(steps) // states, name="context") if chain.order else None
     # With no parent, so that a call inside the user's `with` block leaves their model alone.
     with pm.Model(coords=dict.fromkeys(dims, chain.states), model=None) as model:
         p = pm.Dirichlet(PARAMETER, np.ones((states,) * len(dims)), dims=dims)
-        y = pm.Categorical(OUTCOME, _rows(p, contexts, chain), observed=cells % states)
+        y = pm.Categorical(OUTCOME, _rows(p, contexts, chain), observed=chain.codes[steps])
     # On the data's constant, the mark outlives copying and pickling.
     model.rvs_to_values[y].tag.chain = chain, contexts
     return model

@@ -66,6 +66,10 @@ def _island(stepped: int, walk: Walk, rng: np.random.Generator) -> float:
     contexts, states = walk.shape
     seen = np.arange(stepped + 1.0)
     growth = np.exp(xlogy(seen + 1, seen + 1) - xlogy(seen, seen))
+    # Resampling looks ahead: a context that few steps have met so far will still be visited.
+    ahead = min(2.0, stepped / contexts / 4)
+    twist = (states - 1) / 2 * np.log1p(ahead / (np.arange(stepped + 2) + 0.5))
+    per_visit = np.exp(np.diff(twist)) / growth
     counts = np.zeros((states, _PARTICLES, contexts), dtype=np.int32)
     offsets = contexts * np.arange(_PARTICLES)
     firsts = dict(zip((np.cumsum(walk.steps) - walk.steps).tolist(), walk.firsts, strict=True))
@@ -77,7 +81,7 @@ def _island(stepped: int, walk: Walk, rng: np.random.Generator) -> float:
         row = flat.take(rows, axis=1)
         odds = growth.take(row).cumsum(axis=0)
         state = (odds[:-1] <= odds[-1] * rng.random(_PARTICLES)).sum(axis=0)
-        weights *= odds[-1] / growth.take(row.sum(axis=0))
+        weights *= odds[-1] * per_visit.take(row.sum(axis=0))
         flat[state, rows] += 1
         context = (context * states + state) % contexts
         mean = weights.sum() / _PARTICLES
@@ -86,10 +90,10 @@ def _island(stepped: int, walk: Walk, rng: np.random.Generator) -> float:
         if weights @ weights > 1.5 * _PARTICLES:
             kept = np.searchsorted(weights.cumsum()[:-1], np.arange(_PARTICLES) + rng.random())
             counts, context, weights = counts.take(kept, axis=1), context[kept], np.ones(_PARTICLES)
+    gains = (twist[0] - twist[counts.sum(axis=0)]).sum(axis=1)
     if rest := int(walk.steps.sum()) - stepped:
-        gains = _leap(np.moveaxis(counts, 0, -1).astype(float), rest, rng)
-        log_total += logsumexp(gains, b=weights / _PARTICLES)
-    return log_total
+        gains += _leap(np.moveaxis(counts, 0, -1).astype(float), rest, rng)
+    return log_total + logsumexp(gains, b=weights / _PARTICLES)
 
 
 def _leap(counts: np.ndarray, steps: int, rng: np.random.Generator) -> np.ndarray:
@@ -99,9 +103,10 @@ def _leap(counts: np.ndarray, steps: int, rng: np.random.Generator) -> np.ndarra
     p /= p.sum(axis=-1, keepdims=True)
     cells = np.arange(contexts * states)
     flow = np.zeros((particles, contexts, contexts))
-    np.add.at(flow, (slice(None), cells % contexts, cells // states), p.reshape(particles, -1))
+    # With one context all cells coincide, but any flow then gives it all the visits.
+    flow[:, cells % contexts, cells // states] = p.reshape(particles, -1)
     stationary = np.linalg.solve(np.eye(contexts) - flow + 1, np.ones(contexts))
-    visits = np.rint(steps * stationary.clip(0)).astype(int)
+    visits = np.rint(steps * stationary.clip(0) / stationary.sum(axis=1)[:, None]).astype(int)
     return _regret(counts + rng.multinomial(visits, p)) - _regret(counts)
 
 
