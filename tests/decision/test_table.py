@@ -144,7 +144,7 @@ def test_order_and_units_of_covariates_change_nothing(seed):
     pd.testing.assert_frame_equal(plain, other, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(12))
 def test_parametrisation_and_priors_change_nothing(seed):
     rng = np.random.default_rng(seed)
     y, (centre, width) = rng.gamma(3, 10 ** rng.uniform(-4, 4), 40), rng.lognormal(0, 2, 2)

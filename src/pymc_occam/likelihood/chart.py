@@ -50,6 +50,10 @@ class Chart:
         """The second derivative of `to_box`."""
         return 2 * self._derivative(u, np.cos, np.cosh, straight=0.0)
 
+    def orientation(self, u: np.ndarray) -> np.ndarray:
+        """-1 where `u` runs against the branch that `from_box` returns, and 1 elsewhere."""
+        return np.where(self.folded & (self.slope(u) * self._span < 0), -1.0, 1.0)
+
     def from_box(self, theta: np.ndarray) -> np.ndarray:
         u = np.where(self.folded, self._angle(theta) - self._phase, theta)
         if self._phase.any():

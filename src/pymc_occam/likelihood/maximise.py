@@ -46,7 +46,8 @@ class Maxima:
         i = ascent.members
         self.theta[i] = ascent.objective.to_box(ascent.u, i)
         self.value[i], self.converged[i] = ascent.value, ascent.converged
-        self.basis[i] = ascent.basis
+        # An ascent may end on a mirror image of the chart's principal branch.
+        self.basis[i] = ascent.basis * ascent.objective.chart.orientation(ascent.u)[:, :, None]
 
 
 def maximise(
