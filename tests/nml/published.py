@@ -1,8 +1,11 @@
 """The published models on which NML and FIA are checked."""
 
+import itertools
+
 import numpy as np
 import pymc as pm
 from pymc.distributions.transforms import ordered
+from scipy.special import logsumexp
 
 OLD, HITS = np.array([240, 600, 1200, 1800, 2160]), np.array([145, 402, 868, 1490, 1861])
 NEW, FALSE_ALARMS = OLD[::-1], np.array([170, 211, 275, 194, 94])
@@ -40,3 +43,11 @@ def logistic(x=None):
         eta = pm.Normal("a") + pm.Normal("b") * x
         pm.Bernoulli("y", logit_p=eta, observed=np.arange(len(x)) % 2)
     return model
+
+
+def brute_force(rows, log_luck=0.0):
+    """log C over every sequence, from each row's probabilities (grid of parameters, values)."""
+    with np.errstate(divide="ignore"):
+        logs = [np.log(row) for row in rows]
+    sequences = itertools.product(*(row.T for row in logs))
+    return logsumexp([np.max(sum(sequence) + log_luck) for sequence in sequences])
