@@ -156,6 +156,12 @@ def test_a_base_over_labels_adds_pseudo_counts():
         oc.fit(oc.categorical("abba"), prior=prior)
 
 
+def test_a_ready_model_as_base_is_uniform_over_its_labels():
+    model = oc.categorical([1, 1, 2, 5, 1])
+    estimate = oc.fit(model, prior=oc.DirichletProcess(3, model)).estimate["p"]
+    np.testing.assert_allclose(estimate, [0.5, 0.25, 0.25])
+
+
 def test_a_base_keeps_the_previous_states():
     prior = oc.DirichletProcess(30, pm.Categorical.dist([0.1, 0.2, 0.7]))
     alone = oc.compare({"chain": oc.markov_chain(LONG)}, prior=prior, draws=10).table

@@ -315,3 +315,25 @@ def test_a_rate_for_each_row_is_the_beta_binomial():
     np.testing.assert_allclose(result.table[["utility_diff", "dse"]], 0, atol=1e-3)
     first, second = map(oc.kl_divergence, result.fits.values())
     assert first == pytest.approx(second, abs=1e-3)
+
+
+def test_a_density_that_soars_in_the_tail_of_the_base_is_no_spike():
+    y = np.array([0.2, 0.5, 0.7])
+    model = built(lambda: pm.Beta("y", pm.HalfNormal("a"), pm.HalfNormal("b"), observed=y))
+    fit = oc.fit(model, prior=DP(1e6, stats.beta(0.4, 0.6)))
+    assert [fit.estimate["a"], fit.estimate["b"]] == pytest.approx([0.4, 0.6], rel=1e-4)
+    assert fit.status == "ok"
+    with pytest.raises(oc.FitError, match="rounding error of 1"):
+        oc.fit(model, prior=DP(1, stats.beta(0.1, 0.1)))
+
+
+def test_a_score_that_is_finite_for_some_shapes_only():
+    model = built(lambda: pm.Weibull("y", pm.HalfNormal("a"), 1, observed=Y5))
+    fit = oc.fit(model, prior=DP(3, stats.halfcauchy()))
+
+    def loss(a):
+        # Under a half-Cauchy, E log x is 0 and E x^a is 1 / cos(a pi / 2).
+        return -stats.weibull_min(a).logpdf(Y5).sum() - 3 * (np.log(a) - 1 / np.cos(a * np.pi / 2))
+
+    best = optimize.minimize_scalar(loss, bounds=(0.01, 0.99))
+    assert fit.log_score == pytest.approx(-5 / 8 * best.fun)

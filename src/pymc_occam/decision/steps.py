@@ -40,9 +40,8 @@ def on_same_steps(
         likelihoods, units = _beside_others(given, matched, unit)
     if lower := [name for name, x in chains.items() if x.chain.order < leader.order]:
         note = (
-            f"All chains are fitted and scored on the same {units.n:,} steps: the first "
-            f"{leader.order} of each sequence are taken as given in {', '.join(map(repr, lower))} "
-            "too."
+            f"All chains are fitted and scored on the same {units.n:,} steps, so the first states "
+            f"that order {leader.order} needs are taken as given in {', '.join(map(repr, lower))}."
         )
         units = replace(units, notes=(note, *units.notes))
     return likelihoods, units

@@ -13,7 +13,7 @@ from pymc_occam.decision.ranking import TIE, Ranking
 from pymc_occam.decision.sensitivity import Sensitivity
 from pymc_occam.decision.weigh import Field, fit_all, weigh
 from pymc_occam.likelihood.fit import Fit
-from pymc_occam.likelihood.optimum import Status
+from pymc_occam.likelihood.status import Status
 from pymc_occam.runtime import Runner
 
 # These are costly, and depend on the model and not on its estimate.

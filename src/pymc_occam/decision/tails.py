@@ -59,6 +59,7 @@ def finite_start(
             at_nodes = scores(theta, nodes.values)
         if not attempt:
             _refuse_zero_density(measure, likelihood, at_nodes, partial(scores, theta))
+            _refuse_crowded_ends(measure, partial(scores, points[-1]))
         if far is not None:
             near, beyond = -scores(theta, far.ravel()).min(axis=1).reshape(far.shape) * masses
             if np.all(np.isfinite(near) & ((beyond < 1e-9) | (beyond < 1e-2 * near))):
@@ -106,6 +107,22 @@ def _refuse_zero_density(
             f"The base measure has mass where {names} has zero density, so the expected log score "
             "is -inf whatever the parameters. Use a base whose support lies within the model's."
         )
+
+
+def _refuse_crowded_ends(measure: BaseMeasure, scores: Callable[[np.ndarray], np.ndarray]) -> None:
+    """Mass that lies within rounding error of a bound is lost if the score is steep there."""
+    if measure.shape or measure.discrete or not measure.exact:
+        return
+    for end, inward, tail in zip(
+        measure.support, (1, -1), (measure.cdf, measure.survival), strict=True
+    ):
+        if np.isfinite(end) and end:
+            points = end + inward * np.spacing(abs(end)) * np.array([1, 1e3])
+            if tail(points[0]) > 1e-5 and not np.allclose(*scores(points), rtol=1e-6, atol=0.01):
+                raise FitError(
+                    f"The base measure has so much mass within rounding error of {end:g} that its "
+                    "expected log score cannot be computed. Use a base that is less steep there."
+                )
 
 
 def _tail_index(losses: np.ndarray) -> float:

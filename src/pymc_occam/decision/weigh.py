@@ -13,8 +13,8 @@ from pymc_occam.decision.units import UnitChoice, Units
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import FitError, naming
 from pymc_occam.likelihood.fit import Fit
-from pymc_occam.likelihood.optimum import Status
 from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.status import Status
 from pymc_occam.likelihood.transitions import ChainFit, ChainLikelihood
 from pymc_occam.runtime import Runner
 

@@ -9,7 +9,7 @@ import numpy as np
 from pymc_occam.likelihood.frequencies import Table
 from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Differentiable, Likelihood, Walls, select, select_data
-from pymc_occam.likelihood.sample import Data
+from pymc_occam.likelihood.sample import Data, Kind, Outcome, Sample
 from pymc_occam.likelihood.transitions import ChainLikelihood
 
 
@@ -31,13 +31,7 @@ class Augmented(Likelihood):
         concentration: float,
     ) -> None:
         self.original, self.extra, self.concentration = original, extra, concentration
-        self.space, sample = original.space, original.sample
-        self.sample = replace(
-            sample,
-            term_keys=np.tile(sample.term_keys, 1 + len(counts)),
-            counts=np.append(sample.counts, counts),
-            offsets=np.append(sample.offsets, offsets),
-        )
+        self.space, self.sample = original.space, _extended(original.sample, counts, offsets)
         self.terms = _OnEach(original.terms, original, extra)
         self.width = original.width * (1 + len(counts))
         self.smooth, self.unimodal, self.mixes = original.smooth, original.unimodal, original.mixes
@@ -82,6 +76,35 @@ class Augmented(Likelihood):
 
     def degenerate(self, theta: np.ndarray) -> np.ndarray:
         return self.original.degenerate(theta)
+
+
+def _extended(sample: Sample, counts: np.ndarray, offsets: np.ndarray) -> Sample:
+    """The further terms share one more entry, which is no observation.
+
+    A density may well be enormous far out in the base's tail, and that is no sign of a spike.
+    """
+    nothing, key = np.full(1, np.nan), 2 * len(sample.values)
+    base = Outcome(
+        name="the base measure",
+        family="",
+        dims=(None,),
+        observed=nothing,
+        values=nothing,
+        kinds=np.full(1, Kind.MISSING, dtype=np.int8),
+        given=np.zeros(1, dtype=bool),
+        core_ndim=0,
+        term_keys=np.zeros(counts.size, dtype=int),
+    )
+    return replace(
+        sample,
+        outcomes=(*sample.outcomes, base),
+        rows=np.append(sample.rows, len(sample.blocks)),
+        blocks=np.append(sample.blocks, sample.blocks.max() + 1),
+        log_jacobian=np.append(sample.log_jacobian, 0.0),
+        term_keys=np.append(sample.term_keys, key + base.term_keys),
+        counts=np.append(sample.counts, counts),
+        offsets=np.append(sample.offsets, offsets),
+    )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import numpy as np
 from scipy.special import xlogy
 
 from pymc_occam.likelihood.diagnose import Diagnosis
-from pymc_occam.likelihood.optimum import Optimum, Status
+from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.rank import Identification
+from pymc_occam.likelihood.status import Status
 
 # The curvature is a dense matrix, so it is not kept for more coordinates than this.
 _MOST_CURVED = 2000
@@ -50,8 +51,8 @@ class Table:
         notes = []
         if empty := int((counts[seen] == 0).sum()):
             notes.append(
-                f"{empty:,} of the probabilities in 'p' are estimated as 0, because those outcomes "
-                "were never seen. They still count in k."
+                f"Outcomes that were never seen have an estimate of 0 ({empty:,} in 'p'), and "
+                "still count in k."
             )
         if not seen.all():
             notes.append(

@@ -17,6 +17,7 @@ from pymc_occam.likelihood.measure import MAX_LISTED_ATOMS, Atoms, BaseMeasure
 from pymc_occam.model.bambi import is_bambi, unwrap_bambi
 from pymc_occam.model.base_draws import Simulated
 from pymc_occam.model.base_families import stand_in
+from pymc_occam.model.chains import read_chain_likelihood
 from pymc_occam.model.checks import is_random
 from pymc_occam.model.graphs import op_of
 from pymc_occam.model.numeric import Program
@@ -26,6 +27,9 @@ from pymc_occam.model.snapshot import frozen_tensors
 def read_base(base: Any) -> Any:
     """Turn a PyMC distribution or model into a `BaseMeasure` or SciPy's equal. Pass on the rest."""
     base = unwrap_bambi(base)[0] if is_bambi(base) else base
+    if ready := read_chain_likelihood(base):
+        # Flat priors predict every state alike, and the states are known by their labels.
+        return dict.fromkeys(ready.chain.states.tolist(), 1 / len(ready.chain.states))
     if hasattr(base, "observed_RVs"):
         return _prior_predictive(base)
     if not isinstance(base, Variable):
