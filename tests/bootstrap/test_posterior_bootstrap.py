@@ -130,12 +130,13 @@ def test_a_switch_point_is_searched_again_in_every_draw():
     )
 
 
-def test_the_higher_of_two_maxima_is_taken():
-    y = np.array([-3.1, -3, -2.9, 2.9, 3, 3.1, 3.05])
+@pytest.mark.parametrize("above", [3, 4])
+def test_the_higher_of_two_maxima_is_taken(above):
+    y = np.array([-3.1, -3, -2.9, 2.9, 3, 3.1, 3.05])[: 3 + above]
     mu = drawn(
         built(lambda: pm.Cauchy("y", pm.Normal("mu", 0, 5), 0.2, observed=y)), "mu", draws=1000
     )
-    assert np.mean(mu < 0) == pytest.approx(stats.beta(3, 4).sf(0.5), abs=0.05)
+    assert np.mean(mu < 0) == pytest.approx(stats.beta(3, above).sf(0.5), abs=0.05)
 
 
 @pytest.mark.parametrize("family", ["negbin", "zip"])

@@ -7,7 +7,17 @@ import statsmodels.api as sm
 from scipy import integrate, optimize, stats
 
 import pymc_occam as oc
-from models import Y5, bernoulli, binomial, built, normal, poisson, regression, with_intercept
+from models import (
+    Y5,
+    bernoulli,
+    binomial,
+    built,
+    lognormal,
+    normal,
+    poisson,
+    regression,
+    with_intercept,
+)
 
 DP = oc.DirichletProcess
 X = np.linspace(-1, 2, 24)
@@ -337,3 +347,16 @@ def test_a_score_that_is_finite_for_some_shapes_only():
 
     best = optimize.minimize_scalar(loss, bounds=(0.01, 0.99))
     assert fit.log_score == pytest.approx(-5 / 8 * best.fun)
+
+
+def test_the_base_is_transformed_as_the_data_are():
+    models = {
+        "a log": oc.Candidate(normal(np.log(Y5)), log_jacobian=-np.log(Y5)),
+        "lognormal": lognormal(),
+        "scaled": oc.Candidate(normal((Y5 - 4) / 3), log_jacobian=-np.log(3)),
+        "normal": normal(),
+    }
+    table = oc.compare(models, prior=DP(4, stats.gamma(3)), draws=10).table[["utility", "se"]]
+    np.testing.assert_allclose(table.loc[["a log", "scaled"]], table.loc[["lognormal", "normal"]])
+    with pytest.raises(oc.IncomparableError, match="zero density"):
+        oc.compare({x: models[x] for x in ("a log", "normal")}, prior=DP(4, stats.norm()))

@@ -94,6 +94,15 @@ def test_data_outside_a_support_count_against_that_model():
     assert not result.failed.any()
 
 
+def test_a_model_of_log_y_is_recovered_like_the_lognormal():
+    logged = oc.Candidate(normal(np.log10(Y5)), log_jacobian=-np.log(Y5 * np.log(10)))
+    models = {"normal": normal(), "logged": logged, "log": lognormal()}
+    table = oc.recovery(models, penalties="aic", draws=300, random_seed=0).table
+    np.testing.assert_allclose(table["logged"], table["log"])
+    np.testing.assert_allclose(table.sum(axis=1), 1)
+    assert (table["log"] > 0.1).all()
+
+
 def test_a_supremum_at_infinity_is_no_failure():
     y = np.random.default_rng(0).poisson(4, 300)
     design = np.ones((300, 1))
@@ -153,8 +162,8 @@ def test_a_refit_with_no_maximum_is_counted_and_not_hidden():
 def test_refusals():
     with pytest.raises(ValueError, match="changes with each data set"):
         oc.recovery({"a": normal()}, penalties=["aic", "tic"])
-    logged = oc.Candidate(normal(np.log(Y5)), log_jacobian=-np.log(Y5))
-    with pytest.raises(oc.IncomparableError, match="transformations"):
+    logged = oc.Candidate(normal(np.sqrt(Y5)), log_jacobian=-np.log(4 * Y5) / 2)
+    with pytest.raises(oc.IncomparableError, match="transformation"):
         oc.recovery({"a": normal(), "b": logged})
     with pytest.raises(oc.UnsupportedModelError, match="'chain'.*ordinary model"):
         oc.recovery({"chain": oc.markov_chain([0, 1, 1, 0]), "b": poisson([0, 1, 1, 0])})

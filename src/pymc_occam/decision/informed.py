@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_occam.decision.meaning import interpret, places
 from pymc_occam.decision.tails import finite_start
-from pymc_occam.decision.transfer import as_data, censoring_limits
+from pymc_occam.decision.transfer import as_data, as_entries, censoring_limits, log_slopes
 from pymc_occam.decision.trials import check_trials, counts_and_offsets, trial_shares
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.nodes import Slots, make_nodes
@@ -130,7 +130,13 @@ def imagine(
         with naming(name):
             check_trials(sample, data)
             start = finite_start(measure, nodes, likelihood, partial(data_of, name))
-        imagined[name] = Imagined(data, node[:, unit], *counts_and_offsets(sample, data), start)
+        counts, offsets = counts_and_offsets(sample, data)
+        if sample.log_jacobian.any():
+            slopes = log_slopes(nodes.values[:, units.of_entry, place], name, units.alignment)
+            scored = np.flatnonzero(counts[0])
+            first_terms = scored[np.unique(unit[scored], return_index=True)[1]]
+            np.add.at(offsets.T, first_terms[units.of_entry], slopes.T)
+        imagined[name] = Imagined(data, node[:, unit], counts, offsets, start)
     rougher = tuple(weights.ravel() for weights in nodes.rougher)
     return Base(nodes.weights.ravel(), rougher, float(units.counts.sum()), imagined)
 
@@ -145,7 +151,7 @@ def _slots(
     alignment, count = units.alignment, len(units.counts)
     sample, entries = alignment.samples[alignment.reference], alignment.entries[alignment.reference]
     observed, limits = np.full((count, width), np.nan), np.empty((2, count, width))
-    observed[units.of_entry, place] = sample.values[entries]
+    observed[units.of_entry, place] = as_entries(sample.data, alignment.reference, alignment)[0]
     limits[:, units.of_entry, place] = censoring_limits(alignment)
     probes = np.repeat(observed[[0, -1, count // 2], None], count, axis=1)
     alike = not np.isnan(observed).any() and bool((limits == limits[:, :1]).all())

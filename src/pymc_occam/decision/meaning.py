@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pymc_occam.decision.transformations import UNKNOWN_TRANSFORMATION, transformation_of
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.base import as_measure
 from pymc_occam.dp.finite import FiniteMeasure
@@ -20,7 +21,7 @@ def interpret(
     """The base as the law of the numbers in one unit."""
     for name, likelihood in likelihoods.items():
         with naming(name):
-            _check_unit(likelihood, units)
+            _check_unit(name, likelihood, units)
     trials = units.name == "trial"
     measure = as_measure(measure.of_one_trial()) if trials else _coded(measure, likelihoods)
     for name, likelihood in likelihoods.items():
@@ -55,7 +56,7 @@ def _meaningless(cause: str) -> str:
     )
 
 
-def _check_unit(likelihood: Likelihood, units: Units) -> None:
+def _check_unit(name: str, likelihood: Likelihood, units: Units) -> None:
     sample = likelihood.sample
     causes = {
         "the unit is a group of rows, and the base draws one observation": units.name == "group",
@@ -63,8 +64,7 @@ def _check_unit(likelihood: Likelihood, units: Units) -> None:
             not isinstance(likelihood, ChainLikelihood) and any(map(_is_series, sample.outcomes))
         ),
         "the data inside a Potential cannot be replaced": (sample.kinds == Kind.UNKNOWN).any(),
-        "the transformation behind `log_jacobian` is not known (a distribution of the data "
-        "themselves, such as pm.LogNormal, needs none)": sample.log_jacobian.any(),
+        UNKNOWN_TRANSFORMATION: transformation_of(name, units.alignment) is None,
         "some of its units are trials and others are not": units.name == "trial"
         and any(outcome.trials is None for outcome in sample.outcomes),
     }

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,30 +90,8 @@ class Refitter:
             )
 
         everyone, starts = np.arange(count), np.tile(optimum.theta, (count, 1))
-        if self.is_regular:
-            found = maximise(
-                likelihood,
-                starts if near is None else near,
-                weights=weights,
-                data=data,
-                basis=optimum.basis,
-                free=optimum.identification.free,
-                settings=replace(_CAREFUL, verify=data is not None and not likelihood.unimodal),
-            )
-        else:
-            found = maximise(likelihood, starts, weights=weights, data=data, settings=_CAREFUL)
-        best = self._judged(found, data)
-
-        def climb(members: np.ndarray, start: np.ndarray) -> None:
-            if not members.size:
-                return
-            own = select_data(data, members)
-            points = np.array(np.broadcast_to(start, (len(members), len(optimum.theta))))
-            found = maximise(
-                likelihood, points, weights=select(weights, members), data=own, settings=_CAREFUL
-            )
-            _keep_better(best, members, self._judged(found, own))
-
+        best = self._from_the_fit(starts if near is None else near, weights, data)
+        climb = partial(self._climb, best, weights, data)
         for start in self.fresh:
             climb(everyone, start)
         if len(self.rivals):
@@ -121,18 +100,49 @@ class Refitter:
             for rival in self.rivals:
                 height = likelihood.log_likelihood(np.tile(rival, (count, 1)), weights, data)
                 climb(everyone[~(height + reach < best.value)], rival)
-        climb(everyone[~best.converged], optimum.theta)
-        climb(everyone[~best.converged], likelihood.space.start)
+        for start in (optimum.theta, likelihood.space.start):
+            climb(everyone[~best.converged], start)
+
         # On a ridge to infinity an ascent never ends, but its gains die away.
         drifting = everyone[~best.converged & np.isfinite(best.value)]
         before = best.value[drifting]
         climb(drifting, best.theta[drifting])
-        best.converged[drifting] |= self._has_levelled(best, drifting, before)
+        far = np.abs(best.theta[drifting]).max(axis=1, initial=0) > 1e6
+        level = best.value[drifting] - before < 1e-4
+        best.converged[drifting] |= level & (far | optimum.diagnosis.runaway.any())
         return best
 
-    def _has_levelled(self, best: Refits, members: np.ndarray, before: np.ndarray) -> np.ndarray:
-        far = np.abs(best.theta[members]).max(axis=1, initial=0) > 1e6
-        return (best.value[members] - before < 1e-4) & (far | self.optimum.diagnosis.runaway.any())
+    def _from_the_fit(self, starts: np.ndarray, weights: np.ndarray, data: Data | None) -> Refits:
+        optimum, likelihood = self.optimum, self.optimum.likelihood
+        ascend = partial(maximise, likelihood, starts, weights=weights, data=data)
+        if not self.is_regular:
+            return self._judged(ascend(settings=_CAREFUL), data)
+        settings = replace(_CAREFUL, verify=data is not None and not likelihood.unimodal)
+        found = ascend(basis=optimum.basis, free=optimum.identification.free, settings=settings)
+        return self._judged(found, data)
+
+    def _climb(
+        self,
+        best: Refits,
+        weights: np.ndarray,
+        data: Data | None,
+        members: np.ndarray,
+        start: np.ndarray,
+    ) -> None:
+        """Climb some members from another start, and keep in `best` whatever improves on it."""
+        if not members.size:
+            return
+        likelihood, data = self.optimum.likelihood, select_data(data, members)
+        starts = np.array(np.broadcast_to(start, best.theta[members].shape))
+        found = maximise(
+            likelihood, starts, weights=select(weights, members), data=data, settings=_CAREFUL
+        )
+        new, old, settled = self._judged(found, data), best.value[members], best.converged[members]
+        # Between ends of one height, the first that converged stands.
+        margin = np.select([settled, new.converged], [1e-6, -1e-6])
+        better = (new.value > old + margin) | (np.isnan(old) & (new.value > -np.inf))
+        for kept, offered in zip(best, new, strict=True):
+            kept[members[better]] = offered[better]
 
     def _judged(self, found: Maxima, data: Data | None) -> Refits:
         """A spike on a few observations is no maximum, and has no value."""
@@ -145,16 +155,6 @@ class Refitter:
             if data is None:
                 spiked |= likelihood.degenerate(found.theta)
         return Refits(found.theta, np.where(spiked, np.nan, found.value), found.converged & ~spiked)
-
-
-def _keep_better(best: Refits, members: np.ndarray, new: Refits) -> None:
-    old = best.value[members]
-    margin = 1e-6 * (
-        best.converged[members].astype(float) - (new.converged & ~best.converged[members])
-    )
-    better = (new.value > old + margin) | (np.isnan(old) & (new.value > -np.inf))
-    for kept, offered in zip(best, new, strict=True):
-        kept[members[better]] = offered[better]
 
 
 def _other_maxima(optimum: Optimum) -> np.ndarray:
@@ -175,9 +175,12 @@ def _other_maxima(optimum: Optimum) -> np.ndarray:
     found = found[
         found.converged & ~singular(likelihood, found) & ~likelihood.degenerate(found.theta)
     ]
-    # Maxima of one height are taken for relabellings of one, such as a mixture's.
-    heights = np.append(likelihood.log_likelihood(optimum.theta[None]), found.value)
-    repeated = np.tril(np.abs(heights[:, None] - heights) < 1e-4, -1).any(axis=1)[1:]
+    # Relabellings of one maximum, such as a mixture's, agree under any weights.
+    weights = likelihood.sample.counts * np.random.default_rng(0).exponential(
+        size=(1, len(likelihood.sample.counts))
+    )
+    heights = likelihood.log_likelihood(np.vstack([optimum.theta, found.theta]), weights)
+    repeated = np.tril(np.abs(heights[:, None] - heights) < 0.01, -1).any(axis=1)[1:]
     found = found[~repeated] if profile is None else found[~repeated] + profile
     order = np.argsort(-found.value)
     return found.theta[order[np.isfinite(found.value[order])]]

@@ -17,7 +17,8 @@ class Sensitivity:
         The winner at each concentration; None if a fit failed or every utility is -inf.
     switches : pandas.DataFrame
         Each ``concentration`` at which the winner changes, with the winners ``before`` and
-        ``after`` it. The values are found by root-finding between the points of the grid.
+        ``after`` it. The values are found by root-finding between the points of the grid; one
+        is NaN if a fit failed on the way.
     penalty : str
     notes : tuple of str
         Caveats, in plain words.

@@ -17,10 +17,12 @@ from pymc_occam.decision.penalties import (
 from pymc_occam.decision.ranking import TIE
 from pymc_occam.decision.recovery import Recovery
 from pymc_occam.decision.refit import Refitter
-from pymc_occam.decision.transfer import as_data, as_entries, censoring_limits
+from pymc_occam.decision.transfer import as_data, as_entries, censoring_limits, log_slopes
+from pymc_occam.decision.transformations import UNKNOWN_TRANSFORMATION, transformation_of
 from pymc_occam.errors import IncomparableError, UnsupportedModelError, naming
 from pymc_occam.likelihood.chain import Chain
 from pymc_occam.likelihood.frequencies import maximum, parameter_count, probabilities
+from pymc_occam.likelihood.protocol import select, select_data
 from pymc_occam.likelihood.transitions import ChainLikelihood
 from pymc_occam.runtime import substream
 
@@ -105,11 +107,10 @@ class _Models:
             name: x.log_jacobian[alignment.entries[name]] for name, x in alignment.samples.items()
         }
         for name, fit in fits.items():
-            if not np.allclose(jacobians[name], jacobians[alignment.reference]):
+            shared = all(np.allclose(jacobians[name], other) for other in jacobians.values())
+            if not shared and transformation_of(name, alignment) is None:
                 raise IncomparableError(
-                    f"Models {alignment.reference!r} and {name!r} observe different "
-                    "transformations of the data, and `log_jacobian` does not say how to transform "
-                    "new data. Model the data themselves, as pm.LogNormal does for a logarithm."
+                    f"Model {name!r} cannot be given new data: {UNKNOWN_TRANSFORMATION}."
                 )
             with naming(name):
                 if fit.likelihood.chain is not None and not isinstance(
@@ -136,19 +137,22 @@ class _Models:
         scores = []
         for name, refitter in self.refitters.items():
             likelihood, data = refitter.optimum.likelihood, as_data(values, name, self.alignment)
-            weights, constant = likelihood.sample.counts[None], np.zeros(1)
+            weights, constant = likelihood.sample.counts[None], np.zeros(count)
             if any(outcome.trials is not None for outcome in likelihood.sample.outcomes):
                 weights, constant = (
                     likelihood.default_weights(data),
                     likelihood.sample.offset_of(data),
                 )
+            if likelihood.sample.log_jacobian.any():
+                constant = constant + log_slopes(values, name, self.alignment).sum(axis=1)
             # Counts that do not fit the trials are impossible, like any other data of no density.
-            possible = np.isfinite(constant)
-            found = refitter(np.where(possible[:, None], weights, likelihood.sample.counts), data)
-            known = found.converged | (found.value == -np.inf)
-            scores.append(
-                np.where(possible, np.where(known, found.value + constant, np.nan), -np.inf)
-            )
+            possible = np.flatnonzero(np.isfinite(constant))
+            score = np.full(count, -np.inf)
+            if possible.size:
+                found = refitter(select(weights, possible), select_data(data, possible))
+                known = found.converged | (found.value == -np.inf)
+                score[possible] = np.where(known, found.value + constant[possible], np.nan)
+            scores.append(score)
         return np.transpose(scores), np.tile(self.k, (count, 1))
 
 

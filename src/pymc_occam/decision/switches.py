@@ -101,7 +101,9 @@ class Path:
             share = brentq(lead, *ends, xtol=1e-14, rtol=max(1e-7 * (1 - ends[1]), 1e-15))
         lead(share)
         at, there = size * share / (1 - share), seen[share]
-        if there.best not in (None, before, after) and _lead(there, there.best, before) > TIE:
+        if there.best is None:
+            return [(np.nan, before, after)]
+        if there.best not in (before, after) and _lead(there, there.best, before) > TIE:
             return self._switches(low, first, at, there) + self._switches(at, there, high, last)
         return [(float(at), before, after)]
 

@@ -118,7 +118,7 @@ def _refuse_crowded_ends(measure: BaseMeasure, scores: Callable[[np.ndarray], np
     ):
         if np.isfinite(end) and end:
             points = end + inward * np.spacing(abs(end)) * np.array([1, 1e3])
-            if tail(points[0]) > 1e-5 and not np.allclose(*scores(points), rtol=1e-6, atol=0.01):
+            if tail(points[0]) > 1e-5 and not (np.ptp(scores(points), axis=0) < 0.01).all():
                 raise FitError(
                     f"The base measure has so much mass within rounding error of {end:g} that its "
                     "expected log score cannot be computed. Use a base that is less steep there."

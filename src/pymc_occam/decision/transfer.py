@@ -3,6 +3,7 @@
 import numpy as np
 
 from pymc_occam.decision.align import Alignment
+from pymc_occam.decision.transformations import IDENTITY, Transformation, transformation_of
 from pymc_occam.errors import IncomparableError
 from pymc_occam.likelihood.sample import Data, Kind
 
@@ -12,7 +13,7 @@ _NOT_A_COUNT = -(2**40)
 
 def as_data(values: np.ndarray, name: str, alignment: Alignment) -> Data:
     """A candidate's data sets, from (data sets, aligned entries). What is not scored stays."""
-    data = []
+    data, values = [], _transformation(name, alignment).forward(values)
     for outcome, source in zip(
         alignment.samples[name].outcomes, _sources(name, alignment), strict=True
     ):
@@ -31,7 +32,12 @@ def as_entries(data: Data, name: str, alignment: Alignment) -> np.ndarray:
     values = np.empty((len(data[0]), len(alignment.entries[name])))
     for part, source in zip(data, _sources(name, alignment), strict=True):
         values[:, source[source >= 0]] = part[:, source >= 0]
-    return values
+    return _transformation(name, alignment).backward(values)
+
+
+def log_slopes(values: np.ndarray, name: str, alignment: Alignment) -> np.ndarray:
+    """A candidate's log-Jacobian at other values of the aligned entries."""
+    return _transformation(name, alignment).log_slope(values)
 
 
 def censoring_limits(alignment: Alignment) -> np.ndarray:
@@ -50,6 +56,11 @@ def censoring_limits(alignment: Alignment) -> np.ndarray:
                 "they would not score new data alike. Give every candidate the same censoring."
             )
     return limits[alignment.reference]
+
+
+def _transformation(name: str, alignment: Alignment) -> Transformation:
+    """One that is not known is allowed only where all candidates share it, so that it cancels."""
+    return transformation_of(name, alignment) or IDENTITY
 
 
 def _sources(name: str, alignment: Alignment) -> list[np.ndarray]:
