@@ -14,7 +14,7 @@ from pymc_occam.likelihood.sample import Kind
 from pymc_occam.model import checks
 from pymc_occam.model.bambi import Centring, is_bambi, unwrap_bambi
 from pymc_occam.model.candidate import Candidate
-from pymc_occam.model.graphs import arguments_of, flatten, sources
+from pymc_occam.model.graphs import arguments_of, dependents, flatten, sources
 from pymc_occam.model.latent.find import find_latent, name_latent
 from pymc_occam.model.latent.integrate import integrate_out
 from pymc_occam.model.latent.rewrite import Effect, standardise, with_values
@@ -86,7 +86,12 @@ def _read_given(
     reported = _reported(replace(snapshot, free=others), layout, centrings, at)
     shapes = dict(zip(reported, at.shapes(list(reported.values())), strict=True))
     named: list[Free | Node] = [*others, *snapshot.deterministics]
-    variables = [describe(v, shapes[v.name]) for v in named if v.name in reported]
+    moved = dependents(list(reported.values()), [effect.variable.value for effect in effects])
+    variables = [
+        replace(describe(v, shapes[v.name]), latent=reported[v.name] in moved)
+        for v in named
+        if v.name in reported
+    ]
     terms = flatten([part.terms for part in scored])
     space = describe_space(layout, terms, variables, snapshot.coords, at)
     sample = assemble_sample([part.outcome for part in scored], candidate.log_jacobian)

@@ -71,8 +71,8 @@ def plan_elimination(pattern: Pattern) -> Plan | None:
         chosen = alive & _least_connected(degree, own, other)
         count, rest = int(chosen.sum()), int(alive.sum() - chosen.sum())
         sparse = _ROUND + _UPDATE * float(np.sum((degree[chosen] + 2.0) ** 2)) / 2
-        dense = rest**3 + 3 * count * rest * (rest + _UPDATE / 10)
-        work += min(sparse, dense)
+        dense = 3 * count * rest * (rest + _UPDATE / 10)
+        work += sparse if sparse < dense else dense + rest**3
         if work > _MOST_WORK:
             return None
         pivots, alive = np.flatnonzero(chosen), alive & ~chosen

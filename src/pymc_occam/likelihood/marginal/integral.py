@@ -29,14 +29,11 @@ class Joint:
     squared
         Mask of the parameters that the marginal likelihood holds as their squares. It is even in
         a scale, so zero would be a stationary point whatever the data; in a variance it is not.
-    moved
-        The reported variables that depend on the effects.
     """
 
     likelihood: Likelihood
     size: int
     squared: np.ndarray
-    moved: frozenset[str]
     draw_effects: EffectSampler
 
     @cached_property
@@ -125,13 +122,15 @@ class Integral(Likelihood):
     def terms(self) -> Differentiable:  # type: ignore[override]
         return _GroupTerms(self)
 
+    def under(self, integrator: Integrator) -> "Integral":
+        """The same likelihood by another rule."""
+        return Integral(self.joint, integrator, self.sample, self.groups)
+
     def evaluate(
         self, theta: np.ndarray, data: Data | None, weights: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The terms; given weights, also the gradient of their weighted sum."""
-        [count] = np.broadcast_shapes(
-            *((len(x),) for x in (theta, weights, *(data or ())) if x is not None)
-        )
+        count = max(len(x) for x in (theta, weights, *(data or ())) if x is not None)
         theta = np.broadcast_to(theta, (count, theta.shape[1]))
         if weights is not None:
             weights = look_up(self.groups, np.broadcast_to(weights, (count, weights.shape[1])))
@@ -144,7 +143,7 @@ class Integral(Likelihood):
         return self.sample.counts[None]
 
     def natural(self, theta: np.ndarray, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-        wanted = len(theta) and not self.joint.moved.isdisjoint(names)
+        wanted = len(theta) and any(v.latent and v.name in names for v in self.space.variables)
         points = self._at_modes(theta) if wanted else self.joint.at(theta)
         return self.joint.likelihood.natural(points, names)
 
@@ -165,11 +164,8 @@ class Integral(Likelihood):
     def sensitivities(self, theta: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Scores of simulated data, since there may be fewer groups than parameters."""
         probes = np.tile(theta, (self.space.size + 8, 1))
-        integrator = self.first.for_counting()
-        terms, used = (
-            Integral(self.joint, integrator, self.sample, self.groups).terms,
-            self.sample.counts > 0,
-        )
+        integrator = self.first.reference()
+        terms, used = self.under(integrator).terms, self.sample.counts > 0
         with contextlib.suppress(UnsupportedModelError, ValueError):
             scores = self.slopes(terms, probes, rng, used, self.simulate(probes, rng))
             return [_truncated(scores, integrator.resolution)]

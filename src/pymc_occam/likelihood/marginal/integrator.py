@@ -10,8 +10,6 @@ from pymc_occam.likelihood.marginal.integrand import Integrand
 from pymc_occam.likelihood.marginal.pattern import Pattern
 from pymc_occam.likelihood.sample import Data, Sample
 
-LOO_REMEDY = 'Sample the model, and compare the posterior draws with penalty="loo".'
-
 
 @dataclass(frozen=True)
 class Integrator(ABC):
@@ -59,6 +57,6 @@ class Integrator(ABC):
         """The same method with more nodes, if it has nodes and can afford them."""
         return None
 
-    def for_counting(self) -> "Integrator":
-        """One whose error is below `resolution`, so that it does not pass for a parameter."""
+    def reference(self) -> "Integrator":
+        """A much more accurate one, to be used only a few times."""
         return self

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.marginal.arrays import sum_by
 from pymc_occam.likelihood.marginal.factor import positive
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY
 from pymc_occam.likelihood.marginal.modes import AboutModes
 from pymc_occam.likelihood.marginal.rules import gauss_hermite
 from pymc_occam.likelihood.sample import Data
@@ -33,6 +33,7 @@ class Laplace(AboutModes):
         return values, self.follow(peak, weights, np.zeros(pattern.size), on_precision)
 
     def review(self, theta: np.ndarray) -> str:
+        self.refuse_other_peaks(theta, reach=1.0)
         error = abs(self._error(theta))
         if not error < max(1.0, _WORST_ERROR * self.pattern.size):
             raise UnsupportedModelError(

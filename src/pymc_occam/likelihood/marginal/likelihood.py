@@ -7,20 +7,25 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.likelihood.marginal.choice import choose_integrator, find_incidence
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.marginal import LOO_REMEDY
+from pymc_occam.likelihood.marginal.choice import choose_integrator
 from pymc_occam.likelihood.marginal.groups import group_rows
 from pymc_occam.likelihood.marginal.integral import Integral, Joint
 from pymc_occam.likelihood.marginal.integrand import Integrand
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY, Integrator
-from pymc_occam.likelihood.marginal.linear import Linear
+from pymc_occam.likelihood.marginal.integrator import Integrator
+from pymc_occam.likelihood.marginal.pattern import Pattern
+from pymc_occam.likelihood.marginal.probing import Witness
 from pymc_occam.likelihood.marginal.quadrature import Quadrature
-from pymc_occam.likelihood.optimum import Optimum, find_optimum
+from pymc_occam.likelihood.maximise import maximise
+from pymc_occam.likelihood.optimum import Optimum, Status, find_optimum
 from pymc_occam.likelihood.sample import Sample
+from pymc_occam.likelihood.starts import ROUGHLY
 
 # A maximum that a finer rule moves by more nats than this may be an artefact of the rougher one.
-_SUSPECT = 0.5
+_SUSPECT = 0.1
 
 
 class MarginalLikelihood(Integral):
@@ -31,8 +36,10 @@ class MarginalLikelihood(Integral):
 
     Parameters
     ----------
-    integrand, constraints, scale_of
+    integrand, scale_of
         As `choose_integrator` takes them.
+    constraints
+        Rows that pick effects whose sum is zero.
     names
         The variables that hold the effects, for messages.
     """
@@ -41,14 +48,16 @@ class MarginalLikelihood(Integral):
         self,
         joint: Joint,
         integrand: Integrand,
+        witness: Witness,
         constraints: np.ndarray,
         scale_of: np.ndarray | None,
         names: str,
     ) -> None:
-        self.names, given = names, joint.likelihood.sample
+        self.joint, self.witness, self.names, given = joint, witness, names, joint.likelihood.sample
         with np.errstate(all="ignore"), integrating(names):
             points = _general_points(joint)
-            integrator = choose_integrator(integrand, given, points, constraints, scale_of)
+            pattern = Pattern(self._incidence(points), constraints)
+            integrator = choose_integrator(integrand, pattern, given, scale_of)
             joint = replace(joint, squared=_even(joint, integrator, points[0]))
         cause = f"the random effects {names}"
         if len(constraints):
@@ -70,42 +79,54 @@ class MarginalLikelihood(Integral):
     @cached_property
     def _settled(self) -> tuple[Integrator, Optimum]:
         """Fit, check the integral at the maximum, and refine it until it passes."""
-        integrator, optimum = self.first, None
+        integrator, optimum = self._first_fit()
         while True:
-            optimum = self._fit(integrator, optimum)
-            theta = self.joint.root(optimum.theta)
-            with np.errstate(all="ignore"), integrating(self.names):
-                self._check_pattern(theta)
-                verdict = optimum.likelihood.integrator.review(theta)  # type: ignore[attr-defined]
+            verdict = self._review(integrator, optimum.theta)
             if isinstance(verdict, str):
                 notes = self._describe(verdict, optimum) + optimum.notes
-                return optimum.likelihood.integrator, replace(optimum, notes=notes)  # type: ignore[attr-defined]
-            integrator = verdict
+                return integrator, replace(optimum, notes=notes)
+            integrator, optimum = verdict, self._refit(verdict, optimum)
 
-    def _fit(self, integrator: Integrator, rough: Optimum | None) -> Optimum:
-        trial = Integral(self.joint, integrator, self.sample, self.groups)
-        start = None
-        if rough is not None and rough.status != "local":
-            old, new = (x.log_likelihood(rough.theta[None])[0] for x in (rough.likelihood, trial))
-            # The search has been made, so one ascent from its result is enough.
-            trial.unimodal = bool(abs(new - old) < _SUSPECT)
-            start = rough.theta if trial.unimodal else None
-        try:
-            return find_optimum(trial, start)
-        except FitError:
-            if integrator is not self.first or (finer := integrator.finer()) is None:
-                raise
-        return self._fit(finer.finer() or finer, None)
+    def _first_fit(self) -> tuple[Integrator, Optimum]:
+        """Search with the roughest rule that a short ascent does not find badly wrong."""
+        integrator, start = self.first, self.space.start[None]
+        while finer := integrator.finer():
+            rough, fine = self.under(integrator), self.under(integrator.reference())
+            pilot = maximise(rough, start, settings=ROUGHLY)
+            if not np.isfinite(pilot.value[0]):
+                break
+            start = pilot.theta
+            if np.abs(fine.terms(start) - rough.terms(start)).sum() < _SUSPECT:
+                break
+            integrator = finer
+        if integrator is not self.first:
+            # If no rule will do, it is better said before the search than after it.
+            self._review(self.first, start[0])
+        return integrator, find_optimum(self.under(integrator), start[0])
 
-    def _check_pattern(self, theta: np.ndarray) -> None:
-        first = self.first
-        found = find_incidence(
-            first.integrand, first.sample, theta, self.joint.size, isinstance(first, Linear)
-        )
-        if (found > first.pattern.incidence).nnz:
-            raise UnsupportedModelError(
-                f"which rows they enter changes with the parameters. {LOO_REMEDY}"
-            )
+    def _refit(self, integrator: Integrator, rough: Optimum) -> Optimum:
+        """One ascent from the rough maximum, unless that was too wrong to trust its search."""
+        trial = self.under(integrator)
+        old, new = (x.log_likelihood(rough.theta[None])[0] for x in (rough.likelihood, trial))
+        trial.unimodal = bool(abs(new - old) < _SUSPECT) and rough.status != Status.LOCAL
+        return find_optimum(trial, rough.theta if trial.unimodal else None)
+
+    def _review(self, integrator: Integrator, theta: np.ndarray) -> Integrator | str:
+        roots = self.joint.root(theta)
+        with np.errstate(all="ignore"), integrating(self.names):
+            if (self._incidence(roots[None]) > integrator.pattern.incidence).nnz:
+                raise UnsupportedModelError(
+                    f"which rows they enter changes with the parameters. {LOO_REMEDY}"
+                )
+            return integrator.review(roots)
+
+    def _incidence(self, parameters: np.ndarray) -> csr_array:
+        """Which effects each term depends on, at any of these points."""
+        near = np.random.default_rng(1).uniform(-0.05, 0.05, self.joint.size)
+        # A switch could hide a dependence, unless the effects are also tried far to each side.
+        shifts = (0,) if self.joint.likelihood.smooth else (0, -5, 5)
+        found = [self.witness.probe(near + x, theta) for theta in parameters for x in shifts]
+        return sum(found[1:], found[0])
 
     def _describe(self, method: str, optimum: Optimum) -> tuple[str, ...]:
         notes = [

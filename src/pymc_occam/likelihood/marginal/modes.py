@@ -9,6 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.marginal.arrays import look_up, sum_by
 from pymc_occam.likelihood.marginal.factor import Factor
 from pymc_occam.likelihood.marginal.integrator import Integrator
@@ -81,10 +83,10 @@ class AboutModes(Integrator):
         terms = self.pattern.sum_terms(self.counted(z, theta, data))
         return terms - self.pattern.sum_effects(z**2) / 2
 
-    def peak(self, theta: np.ndarray, data: Data | None) -> Peak:
-        """Newton's method from zero, so that the result never depends on earlier calls."""
+    def peak(self, theta: np.ndarray, data: Data | None, start: np.ndarray | None = None) -> Peak:
+        """Newton's method, by default from zero: the result never depends on earlier calls."""
         pattern = self.pattern
-        z = np.zeros((len(theta), pattern.size))
+        z = np.zeros((len(theta), pattern.size)) if start is None else start.copy()
         steps, active = np.full(z.shape, _STEP), np.arange(len(theta))
         for _ in range(_MOST_STEPS):
             here = self._expand(theta[active], select_data(data, active), z[active], steps[active])
@@ -101,6 +103,22 @@ class AboutModes(Integrator):
                 break
         z[active] = np.nan
         return self._expand(theta, data, z, steps)
+
+    def refuse_other_peaks(self, theta: np.ndarray, reach: float) -> None:
+        """More nodes would not reveal mass that lies over `reach` standard deviations away."""
+        pattern, here = self.pattern, self.peak(theta[None], None)
+        mass, rng = here.height - here.factor.log_determinant / 2, np.random.default_rng(0)
+        for spread in (1.0, 2.0, 3.5):
+            starts = spread * rng.choice([-1.0, 1.0], pattern.size) * np.array([[1], [-1]])
+            starts -= starts @ pattern.constraints.T @ pattern.constraints
+            other = self.peak(np.tile(theta, (2, 1)), None, starts)
+            precision = np.maximum(here.precision, other.precision)[:, : pattern.size]
+            far = pattern.sum_effects((other.z - here.z) ** 2 * precision) > reach**2
+            shares = np.exp(other.height - other.factor.log_determinant / 2 - mass)
+            if np.nansum(shares[far]) > 1e-3:
+                raise UnsupportedModelError(
+                    f"given the data, some have several peaks that lie far apart. {LOO_REMEDY}"
+                )
 
     def follow(
         self, peak: Peak, on_height: np.ndarray, on_z: np.ndarray, on_precision: np.ndarray

@@ -1,40 +1,64 @@
 """Finds which effects each term depends on, by moving them and watching."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_array
 
-MOST_COLOURS = 400
+from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.marginal import LOO_REMEDY
+from pymc_occam.likelihood.protocol import Differentiable
+
+_MOST_COLOURS, _MOST_LINKS = 400, 10_000_000
+TOO_DENSE = (
+    "too many are tied together, as in a long latent series or a Gaussian process. "
+    f"{LOO_REMEDY} Or, if it applies, write a Gaussian process with pm.gp.Marginal, or effects "
+    "less their mean with pm.ZeroSumNormal."
+)
 
 
-def probe(
-    function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, used: np.ndarray, step: float
-) -> csr_array | None:
-    """The incidence of the `used` terms (rows) on the effects; None if it is too dense to find.
+@dataclass(frozen=True)
+class Witness:
+    """A function of the effects and the parameters whose first values move when the terms would.
 
-    Ranges of effects are halved level by level. Ranges that share no term are moved together, so
-    the number of evaluations grows only with the logarithm of the number of effects.
+    Attributes
+    ----------
+    used
+        Mask of the terms that count.
+    step
+        How far to move an effect.
     """
-    size, base = len(z), function(z)
-    moves = step * np.random.default_rng(0).uniform(0.5, 1.0, size)
-    terms = np.flatnonzero(used)
-    ranges = np.zeros(len(terms), dtype=int)
-    for shift in reversed(range(max(1, (size - 1).bit_length()))):
-        halves = np.arange(size) >> shift
-        colours = colour(_incidence(terms, ranges, (len(used), halves[-1] // 2 + 1)))
-        if colours.max() >= MOST_COLOURS:
-            return None
-        trials = 2 * colours[halves // 2] + halves % 2
-        changed = np.array(
-            [
-                ~np.isclose(function(z + moves * (trials == trial)), base, rtol=1e-14, atol=0)
-                for trial in range(2 * colours.max() + 2)
-            ]
-        )
-        side, pair = np.nonzero(changed[2 * colours[ranges] + [[0], [1]], terms])
-        terms, ranges = terms[pair], 2 * ranges[pair] + side
-    return _incidence(terms, ranges, (len(used), size))
+
+    function: Differentiable
+    used: np.ndarray
+    step: float
+
+    def probe(self, z: np.ndarray, theta: np.ndarray) -> csr_array:
+        """The incidence of the terms (rows) on the effects, near one point.
+
+        Ranges of effects are halved level by level. Ranges that share no term are moved together,
+        so the number of evaluations grows only with the logarithm of the number of effects.
+        """
+
+        def values(z: np.ndarray) -> np.ndarray:
+            # One at a time: within a batch, equal inputs may be rounded differently.
+            return self.function(np.append(z, theta)[None])[0, : len(self.used)]
+
+        size, base = len(z), values(z)
+        moves = self.step * np.random.default_rng(0).uniform(0.5, 1.0, size)
+        terms = np.flatnonzero(self.used)
+        ranges = np.zeros(len(terms), dtype=int)
+        for shift in reversed(range(max(1, (size - 1).bit_length()))):
+            halves = np.arange(size) >> shift
+            colours = colour(_incidence(terms, ranges, (len(base), halves[-1] // 2 + 1)))
+            if colours.max() >= _MOST_COLOURS or len(terms) > _MOST_LINKS:
+                raise UnsupportedModelError(TOO_DENSE)
+            trials = 2 * colours[halves // 2] + halves % 2
+            moved = (values(z + moves * (trials == i)) for i in range(2 * colours.max() + 2))
+            changed = np.array([np.abs(x - base) > 1e-14 * np.abs(base) for x in moved])
+            side, pair = np.nonzero(changed[2 * colours[ranges] + [[0], [1]], terms])
+            terms, ranges = terms[pair], 2 * ranges[pair] + side
+        return _incidence(terms, ranges, (len(base), size))
 
 
 def colour(incidence: csr_array) -> np.ndarray:

@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.marginal import rules
+from pymc_occam.likelihood.marginal import LOO_REMEDY, rules
 from pymc_occam.likelihood.marginal.arrays import look_up, ranks_within, sum_by
 from pymc_occam.likelihood.marginal.factor import positive
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY
 from pymc_occam.likelihood.marginal.modes import AboutModes, Peak
 from pymc_occam.likelihood.sample import Data
 
@@ -19,7 +18,7 @@ MOST_EFFECTS = 3
 _TOLERANCE, _WORST_ERROR = 4e-4, 0.02
 _COUNTS = (3, 5, 7, 11, 15, 21, 31, 45, 65, 101, 151, 227, 341)
 _MOST_HERMITE, _MOST_NODES, _MOST_ELEMENTS = 45, 11_000, 1e8
-_COUNTING_NODES = 260
+_REFERENCE_NODES = 260
 _CHUNK_ELEMENTS = 1 << 17
 # Added to the precision of effects that are not Normal, whose peaks may be flat.
 _RIDGE = 0.1
@@ -57,9 +56,9 @@ class Quadrature(AboutModes):
         affordable = finer.points < min(_MOST_NODES, _MOST_ELEMENTS / self.pattern.terms)
         return finer if affordable or not self.level else None
 
-    def for_counting(self) -> "Quadrature":
-        rule = self
-        while (finer := rule.finer()) and finer.points < _COUNTING_NODES:
+    def reference(self) -> "Quadrature":
+        rule = self.finer() or self
+        while (finer := rule.finer()) and finer.points < _REFERENCE_NODES:
             rule = finer
         return rule
 
@@ -85,13 +84,15 @@ class Quadrature(AboutModes):
             if error < _TOLERANCE or not finer.finer():
                 break
             rule = finer
-        if rule is not self:
-            return rule
         if not error < _WORST_ERROR:
             raise UnsupportedModelError(
-                f"quadrature has not settled at {self.count} nodes for each effect, where more "
-                f"still change the log-likelihood by {error:.2g} nats. {LOO_REMEDY}"
+                f"with {rule.count} nodes for each effect, more still change the log-likelihood "
+                f"by {error:.2g} nats. That happens when they have several peaks, or a spread as "
+                f"huge as when each group's outcomes are all alike. {LOO_REMEDY}"
             )
+        if rule is not self:
+            return rule
+        self.refuse_other_peaks(theta, reach=7.0 if self._is_hermite else 15.0)
         name = "Gauss-Hermite quadrature" if self._is_hermite else "quadrature"
         accuracy = f"about {error:.1g}" if error > 1e-3 else "0.001"
         return f"by adaptive {name} ({self.count} nodes for each effect, good to {accuracy} nats)"

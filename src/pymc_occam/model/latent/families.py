@@ -95,7 +95,11 @@ def is_standard(variable: Free, at: Point) -> bool:
         None if i is None else at(parameters_of(dist)[i]) for i in _LOCATION_AND_SCALE[family]
     )
     assert scale is not None
-    scale = np.diagonal(scale, axis1=-2, axis2=-1) if family.startswith("Multi") else scale
+    scale = (
+        np.diagonal(scale, axis1=-2, axis2=-1)
+        if family in ("MultivariateNormal", "MvStudentT")
+        else scale
+    )
     return not np.any(location) and bool(np.all(scale == 1))
 
 
@@ -120,6 +124,17 @@ def _mv_normal(z: Variable, mu: Variable, cov: Variable) -> Form:
     return Form(mu + (z @ root.T if root.ndim == 2 else pt.matvec(root, z)))
 
 
+def _mv_student_t(z: Variable, nu: Variable, mu: Variable, scale: Variable) -> Form:
+    size = z.type.shape[-1]
+    constant = precise.log_rising(nu / 2, pt.constant(size / 2, dtype="float64"))
+    log_density = constant - (nu + size) / 2 * pt.log1p(pt.sum(z**2, axis=-1) / nu)
+    mixing = pm.Gamma.dist(nu / 2, nu / 2, size=z.type.shape[:-1])
+    draw = pm.Normal.dist(size=z.type.shape) / pt.sqrt(mixing)[..., None]
+    # The density of each vector is shared between its elements.
+    shares = log_density[..., None] / size - _LOG_ROOT_TAU
+    return Form(_mv_normal(z, mu, scale).value, shares, draw)
+
+
 def _zero_sum(z: Variable, sigma: Variable, support_shape: Variable) -> Form:
     return Form(sigma * z, zero_sum_axes=pt.get_vector_length(support_shape))
 
@@ -135,12 +150,12 @@ def _random_walk(z: Variable, first: Variable, step: Variable, _: Variable) -> F
     return Form(pt.moveaxis(pt.concatenate([part.value for part in parts]).cumsum(axis=0), 0, -1))
 
 
-def _located(family: type[pm.Distribution]) -> Callable[..., Form]:
+def _located(family: type[pm.Distribution], **standard_values: float) -> Callable[..., Form]:
     """The rule for a family whose last two parameters are a location and a scale."""
 
     def rule(z: Variable, *parameters: Variable) -> Form:
         *shapes, location, scale = parameters
-        standard = family.rv_op(*shapes, 0.0, 1.0, size=z.type.shape)
+        standard = family.dist(*shapes, **standard_values, size=z.type.shape)
         return Form(location + scale * z, pm.logp(precise.with_precise_logp(standard), z), standard)
 
     return rule
@@ -156,8 +171,12 @@ def _laplace(z: Variable, mu: Variable, b: Variable) -> Form:
 
 def _gamma(z: Variable, alpha: Variable, scale: Variable) -> Form:
     t = z / pt.sqrt(alpha)
-    draw = pt.random.gamma(alpha, scale=1 / alpha, size=z.type.shape)
-    log_density = alpha * (t - pt.expm1(t)) - _LOG_ROOT_TAU - _stirling_error(alpha)
+    draw = pm.Gamma.dist(alpha, alpha, size=z.type.shape)
+    log_density = (
+        _exact_near_zero(alpha * (t - pt.expm1(t)), z, t, 0.0)
+        - _LOG_ROOT_TAU
+        - _stirling_error(alpha)
+    )
     return Form(alpha * scale * pt.exp(t), log_density, pt.log(draw) * pt.sqrt(alpha))
 
 
@@ -173,14 +192,35 @@ def _inverse_gamma(z: Variable, alpha: Variable, beta: Variable) -> Form:
 def _beta(z: Variable, a: Variable, b: Variable) -> Form:
     centre, spread = pt.log(a / b), pt.sqrt(1 / a + 1 / b)
     t, mean = spread * z, a / (a + b)
-    # log(1 + mean·expm1(t)), in a form that neither cancels near zero nor overflows far from it.
+    # log(1 + mean·expm1(t)), in forms that neither cancel for small t nor overflow for large.
     near = pt.log1p(mean * pt.expm1(seamless(pt.clip(t, -1.0, 1.0))))
     far = pt.softplus(centre + t) - pt.softplus(centre)
-    bend = seamless(pt.switch(t**2 < 1, near, far))
+    exponent = a * t - (a + b) * seamless(pt.switch(t**2 < 1, near, far))
+    log_density = _exact_near_zero(exponent, z, t, mean) - _LOG_ROOT_TAU
     errors = _stirling_error(a + b) - _stirling_error(a) - _stirling_error(b)
-    successes, failures = (pt.random.gamma(x, scale=1.0, size=z.type.shape) for x in (a, b))
+    successes, failures = (pm.Gamma.dist(x, 1.0, size=z.type.shape) for x in (a, b))
     draw = (pt.log(successes) - pt.log(failures) - centre) / spread
-    return Form(pt.sigmoid(centre + t), a * t - (a + b) * bend - _LOG_ROOT_TAU + errors, draw)
+    return Form(pt.sigmoid(centre + t), log_density + errors, draw)
+
+
+def _dirichlet(z: Variable, a: Variable) -> Form:
+    """By breaking a stick, whose shares are independent Betas; `z` has one element fewer."""
+    form = _beta(z, a[..., :-1], pt.cumsum(a[..., ::-1], axis=-1)[..., -2::-1])
+    logit, nothing = form.value.owner.inputs[0], pt.zeros_like(z[..., :1])
+    left = pt.concatenate([nothing, pt.cumsum(pt.softplus(logit), axis=-1)], axis=-1)
+    taken = pt.concatenate([pt.softplus(-logit), nothing], axis=-1)
+    return Form(pt.exp(-left - taken), form.log_density, form.draw)
+
+
+def _exact_near_zero(
+    exponent: Variable, z: Variable, t: Variable, mean: Variable | float
+) -> Variable:
+    """A Beta's exponent, or with a mean of zero a Gamma's, by its series where it would cancel."""
+    skew, variance = 1 - 2 * mean, mean * (1 - mean)
+    series = 1 / 2 + t * (
+        skew / 6 + t * ((1 - 6 * variance) / 24 + t * skew * (1 - 12 * variance) / 120)
+    )
+    return seamless(pt.switch(t**2 < 1e-5, -(z**2) * series, exponent))
 
 
 def _stirling_error(a: Variable) -> Variable:
@@ -211,21 +251,24 @@ _RULES: dict[str, Callable[..., Form | None]] = {
     "MultivariateNormal": _mv_normal,
     "ZeroSumNormal": _zero_sum,
     "RandomWalk": _random_walk,
-    "StudentT": _located(pm.StudentT),
-    "Cauchy": _located(pm.Cauchy),
-    "Logistic": _located(pm.Logistic),
-    "Gumbel": _located(pm.Gumbel),
+    "StudentT": _located(pm.StudentT, mu=0, sigma=1),
+    "Cauchy": _located(pm.Cauchy, alpha=0, beta=1),
+    "Logistic": _located(pm.Logistic, mu=0, s=1),
+    "Gumbel": _located(pm.Gumbel, mu=0, beta=1),
     "Laplace": _laplace,
     "Gamma": _gamma,
     "Exponential": _exponential,
     "InverseGamma": _inverse_gamma,
     "Beta": _beta,
+    "Dirichlet": _dirichlet,
+    "MvStudentT": _mv_student_t,
 }
 
 # The places of those two among the parameters of the symmetric families.
 _LOCATION_AND_SCALE: dict[str, tuple[int | None, int]] = {
     "Normal": (0, 1),
     "MultivariateNormal": (0, 1),
+    "MvStudentT": (1, 2),
     "ZeroSumNormal": (None, 0),
     "StudentT": (1, 2),
     "Cauchy": (0, 1),

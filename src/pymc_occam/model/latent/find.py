@@ -12,7 +12,7 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY
+from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.model import names
 from pymc_occam.model.graphs import flatten, op_of, sources
 from pymc_occam.model.latent.families import is_standard, spread_arguments
@@ -109,7 +109,10 @@ class _Reading:
         scaled = [product for product in products if product.plain and product.scales]
         hyper = [scale for product in scaled for scale in product.scales - self.exposed]
         if single:
-            return _Role.RANDOM if any(self._governed(h) > 1 for h in hyper) else _Role.FIXED
+            # A loading on other effects is multiplied by their scale too.
+            alone = all(other.start.size == 1 for product in scaled for other in product.others)
+            shared = alone and any(self._governed(scale) > 1 for scale in hyper)
+            return _Role.RANDOM if shared else _Role.FIXED
         if hyper:
             return _Role.RANDOM if standard else _Role.UNCLEAR
         if standard and any((p.scales | p.loadings) - self.exposed for p in products):
@@ -119,6 +122,8 @@ class _Reading:
     def _under_shared_scale(self, variable: Free) -> _Role:
         """Coefficients under a conjugate prior are fixed; values by group may not be."""
         size, shape = variable.start.size, variable.start.shape
+        if len(self._scales(variable)) > 1:
+            return _Role.RANDOM  # Such as a total variance and the groups' share of it.
         if size > _MOST_COEFFICIENTS:
             return _Role.UNCLEAR
         rng, at = np.random.default_rng(0), self.at
@@ -131,16 +136,18 @@ class _Reading:
         steps = 1e-3 * np.eye(size).reshape(size, 1, *shape)
         moved = np.vstack([program(start + step)[0] != base for step in steps])
         # A regression has a column that is in most rows; groups divide the rows between them.
-        shared = moved.sum(axis=1).max() > 0.9 * moved.any(axis=0).sum()
+        rows = moved.any(axis=0).sum()
+        shared = moved.sum(axis=1).max() > 0.9 * rows and size < rows - 1
         return _Role.FIXED if shared else _Role.UNCLEAR
 
     def _could_be_scaled(self, variable: Free) -> bool:
-        """A support with two ends, or one that ties elements, fixes a variable's own scale."""
+        """Probabilities, simplexes and ordered vectors are parameters whatever multiplies them."""
         if variable.start.size == 1 or not variable.value.dtype.startswith("float"):
             return is_standard(variable, self.at)
         support = read_support(variable, self.at.starts)
         tied = any(getattr(step, "name", "") != "zerosum" for step in support.joint)
-        return not tied and bool(np.isinf(self.at(support.upper - support.lower)).all())
+        lower, upper = self.at(support.lower), self.at(support.upper)
+        return not tied and bool(np.all(np.isinf(upper - lower) | (lower == -upper)))
 
     def _bounds(self, variable: Free) -> list[Free]:
         support = read_support(variable, self.at.starts)

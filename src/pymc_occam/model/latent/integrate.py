@@ -5,20 +5,31 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 import scipy.linalg
 from pytensor.graph import Variable
 from pytensor.tensor.random.basic import NormalRV
 
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.marginal.integral import Joint
 from pymc_occam.likelihood.marginal.integrand import Integrand
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY
 from pymc_occam.likelihood.marginal.likelihood import MarginalLikelihood, integrating
-from pymc_occam.model.graphs import affine_variables, dependents, flatten, op_of, sources
+from pymc_occam.likelihood.marginal.linear import LONG_STEP
+from pymc_occam.likelihood.marginal.probing import Witness
+from pymc_occam.model.graphs import (
+    affine_variables,
+    arguments_of,
+    dependents,
+    flatten,
+    is_plain,
+    op_of,
+    sources,
+)
 from pymc_occam.model.latent.rewrite import Effect
 from pymc_occam.model.likelihood import GraphLikelihood
-from pymc_occam.model.outcomes import Point
+from pymc_occam.model.outcomes import Point, Scored
 from pymc_occam.model.simulate import Sampler
 from pymc_occam.model.walls import kinks, support_margins
 
@@ -42,17 +53,25 @@ def integrate_out(given: GraphLikelihood, effects: list[Effect], at: Point) -> M
     outputs, scale_of = linear or ([part.terms for part in given.scored] + ratios, None)
     function = given.function(flatten(outputs), given.backend) if linear or ratios else given.terms
 
+    scored = np.concatenate([outcome.scored_terms for outcome in given.sample.outcomes])
+    densities = np.ones(sum(int(np.prod(shape)) for shape in at.shapes(ratios)), dtype=bool)
+    watched = function
+    if not all(part.dist is None or is_plain(part.dist) for part in given.scored):
+        watched = given.function(flatten([_with_arguments(p, at) for p in given.scored] + ratios))
+    witness = Witness(watched, np.append(scored, densities), LONG_STEP if linear else 0.02)
+
     size = constraints.shape[1]
-    moved = dependents(list(given.reported.values()), zs)
-    joint = Joint(
-        given,
-        size,
-        np.zeros(given.space.size - size, dtype=bool),
-        frozenset(name for name, expression in given.reported.items() if expression in moved),
-        _EffectSampler(given, effects, constraints),
-    )
+    unsquared = np.zeros(given.space.size - size, dtype=bool)
+    joint = Joint(given, size, unsquared, _EffectSampler(given, effects, constraints))
     integrand = Integrand(function, function.width)
-    return MarginalLikelihood(joint, integrand, constraints, scale_of, names)
+    return MarginalLikelihood(joint, integrand, witness, constraints, scale_of, names)
+
+
+def _with_arguments(part: Scored, at: Point) -> Variable:
+    """A hurdle's zero does not depend on its group's effect, but its row is in that group."""
+    arguments = [] if part.dist is None else arguments_of(part.dist)
+    own, *shapes = at.shapes([part.terms, *arguments])
+    return sum((x for x, shape in zip(arguments, shapes, strict=True) if shape == own), part.terms)
 
 
 def _check_smooth(given: GraphLikelihood, zs: list[Variable]) -> None:
@@ -64,11 +83,17 @@ def _check_smooth(given: GraphLikelihood, zs: list[Variable]) -> None:
             )
     for part in given.scored:
         edged = any(support_margins(part.terms, z) for z in zs)
-        if edged or next(kinks(part.terms, zs), None) is not None:
+        if edged or any(_is_corner(kink, part.value) for kink in kinks(part.terms, zs)):
             raise UnsupportedModelError(
                 f"the likelihood of {part.outcome.name!r} has {'an edge' if edged else 'corners'} "
                 f"that they move. {LOO_REMEDY}"
             )
+
+
+def _is_corner(kink: Variable, observed: Variable) -> bool:
+    """A hinge, or a residual's absolute value. Clips and switches mostly guard smooth functions."""
+    folds = isinstance(op_of(kink), ps.Abs | ps.Sign) and observed in sources([kink])
+    return folds or isinstance(op_of(kink), ps.Maximum | ps.Minimum)
 
 
 def _means_and_scales(
@@ -77,9 +102,8 @@ def _means_and_scales(
     """For a linear Gaussian model, what `Linear` integrates, and each term's scale in it."""
     means, scales, places, first = [], [], [], 0
     for part in given.scored:
-        if type(op_of(part.dist) if part.dist is not None else None) is not NormalRV:
+        if part.dist is None or type(op_of(part.dist)) is not NormalRV:
             return None
-        assert part.dist is not None
         mean, scale = (x.astype("float64") for x in part.dist.owner.inputs[2:])
         varying = dependents([mean, scale], zs)
         if scale in varying or mean in varying - affine_variables([mean], zs):

@@ -81,8 +81,8 @@ class ProductFinder:
             if kind != "elementwise" and any(map(self._is_cholesky, rest)):
                 yield Product(output, True, others, frozenset(), others)
             elif kind == "opaque":
-                positive = frozenset(v for v in others if self._is_positive(v))
-                yield Product(output, False, frozenset(), positive, others)
+                if positive := frozenset(v for v in others if self._is_positive(v)):
+                    yield Product(output, False, frozenset(), positive, others)
             elif len(own) == 1 and (parts := _aligned(output, own[0])):
                 yield from self._judge(variable, output, own[0], *parts, others)
 
@@ -130,7 +130,8 @@ class ProductFinder:
         alike = (labels if picks else np.zeros_like(labels))[touched]
         first = np.unique(alike, return_index=True, return_inverse=True)
 
-        scales, loadings = set(), set()
+        scales: set[Free] = set()
+        loadings: set[Free] = set()
         for other in others:
             ratio = (at({other: self._general(other, again=True)})[1] / base)[touched]
             if _same(ratio, ratio[first[1][first[2]]]) and not _same(ratio, np.ones(1)):
@@ -179,7 +180,9 @@ def _kind(output: Variable) -> str:
         return "elementwise"
     if isinstance(op, Dot):
         return "matrix"
-    hides = isinstance(op, Scan | OpFromGraph | SolveTriangular) and not isinstance(op, RandomOp)
+    hides = isinstance(op, ps.Pow | Scan | OpFromGraph | SolveTriangular) and not isinstance(
+        op, RandomOp
+    )
     return "opaque" if hides else ""
 
 

@@ -10,7 +10,7 @@ from pytensor.graph import Variable
 from pytensor.tensor.elemwise import DimShuffle
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.marginal.integrator import LOO_REMEDY
+from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.marginal.likelihood import integrating
 from pymc_occam.model import names
 from pymc_occam.model.graphs import has_loop, op_of, substitute
@@ -77,7 +77,8 @@ def _read_form(variable: Free, at: Point) -> tuple[Variable, Form]:
     while outer is not dist and isinstance(op := op_of(outer), DimShuffle) and op.is_transpose:
         order, outer = np.asarray(op.new_order)[order], outer.owner.inputs[0]
     start = variable.start.transpose(np.argsort(order))
-    z = pt.TensorType("float64", start.shape)(variable.name)
+    free_shape = start[..., 1:].shape if family_of(dist) == "Dirichlet" else start.shape
+    z = pt.TensorType("float64", free_shape)(variable.name)
 
     usual = names.default_transform(op_of(dist), dist)
     restricted = variable.transform is not None and variable.transform.name != getattr(
@@ -98,8 +99,8 @@ def _read_form(variable: Free, at: Point) -> tuple[Variable, Form]:
         form = None if improper else bounded_form(dist, z, lower, upper, start)
     if form is None or has_loop(form.value):
         raise UnsupportedModelError(
-            f"no method is known for their {family_of(dist) or 'custom'} distribution. {LOO_REMEDY} "
-            "For fixed effects, pass Candidate(model, latent=[])."
+            f"no method is known for their {family_of(dist) or 'custom'} distribution. "
+            f"{LOO_REMEDY} For fixed effects, pass Candidate(model, latent=[])."
         )
     value = form.value.transpose(order.tolist()) if len(order) > 1 else form.value
     return z, replace(form, value=pt.specify_shape(value.astype(variable.value.dtype), shape))

@@ -1,0 +1,232 @@
+"""Quadrature and Laplace's approximation, against closed forms and direct computation."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from hierarchical.grouped import (
+    GROUPS,
+    ITEMS,
+    ROWS,
+    binomial,
+    build,
+    by_group,
+    by_item,
+    centred,
+    cholesky,
+    counts,
+    design,
+    fit,
+    group,
+    hits,
+    item,
+    line,
+    normal,
+    on_grid,
+    sloped,
+    standard,
+    supremum,
+    x,
+    y,
+)
+from scipy import linalg, special, stats
+
+from pymc_occam.model.read import read_likelihood
+
+GRID = np.linspace(-8, 8, 401)
+LOG_MASSES = stats.norm.logpdf(GRID) + np.log(GRID[1] - GRID[0])
+
+
+def binomial_rows(eta):
+    return stats.binom.logpmf(hits, 3, special.expit(eta))
+
+
+@pytest.mark.parametrize("effects", [centred, lambda: pm.HalfNormal("sd") * standard()])
+def test_binomial_intercepts(effects):
+    def direct(p):
+        return on_grid(binomial_rows(design @ p[:2] + p[2] * GRID[:, None]), LOG_MASSES).sum()
+
+    found = fit(lambda: binomial(effects()[group]))
+    assert found.log_likelihood == pytest.approx(supremum(direct, [0, 0, 1]), abs=1e-4)
+    assert (found.k, found.n, found.status) == (3, 3 * ROWS, "ok")
+    assert "Gauss-Hermite" in found.notes[0]
+
+
+def test_correlated_slopes_group_by_group():
+    found = fit(lambda: binomial(sloped(standard(shape=(GROUPS, 2)) @ cholesky().T)))
+    (a, b, c), axis = found.estimate["L"].values, slice(None, None, 5)
+    first, second = (z.reshape(-1, 1) for z in np.meshgrid(GRID[axis], GRID[axis]))
+    eta = design @ found.estimate["beta"].values + a * first + (b * first + c * second) * x
+    masses = np.add.outer(LOG_MASSES[axis], LOG_MASSES[axis]).ravel() + 2 * np.log(5)
+    assert np.abs(found.pointwise - on_grid(binomial_rows(eta), masses)).sum() < 1e-3
+    assert found.k == 5
+
+
+def test_wide_effects_get_more_nodes():
+    outcome = by_group @ np.linspace(-6, 6, GROUPS) + x > 1.5 * np.sin(np.arange(ROWS))
+    found = fit(
+        lambda: pm.Bernoulli("y", logit_p=pm.Normal("a") + centred()[group], observed=outcome)
+    )
+    eta = found.estimate["a"].item() + found.estimate["sd_u"].item() * GRID[:, None]
+    expected = on_grid(special.log_expit(np.where(outcome, eta, -eta)), LOG_MASSES).sum()
+    assert found.log_likelihood == pytest.approx(expected, abs=1e-3)
+    assert "(11 nodes" not in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("declare", "frozen"),
+    [
+        (lambda sd: pm.StudentT("u", 3, sigma=sd, shape=GROUPS), lambda sd: stats.t(3, 0, sd)),
+        (lambda sd: sd * pm.StudentT("z", 3, shape=GROUPS), lambda sd: stats.t(3, 0, sd)),
+        (lambda sd: pm.Laplace("u", 0, sd, shape=GROUPS), lambda sd: stats.laplace(0, sd)),
+        (lambda sd: pm.Gumbel("u", 0, sd, shape=GROUPS), lambda sd: stats.gumbel_r(0, sd)),
+        (lambda sd: pm.Weibull("u", 2, sd, shape=GROUPS), lambda sd: stats.weibull_min(2, 0, sd)),
+        (lambda sd: pm.InverseGamma("u", 9, sd, shape=GROUPS), lambda sd: stats.invgamma(9, 0, sd)),
+    ],
+)
+def test_effects_that_are_not_normal(declare, frozen):
+    found = fit(lambda: normal(declare(pm.HalfNormal("sd"))[group]))
+    beta, sd, sigma = (found.estimate[name].values for name in ("beta", "sd", "sigma"))
+    grid = np.linspace(-15, 15, 6001)
+    rows = stats.norm.logpdf(y, design @ beta + grid[:, None], sigma)
+    expected = on_grid(rows, frozen(sd).logpdf(grid) + np.log(grid[1] - grid[0]))
+    assert np.abs(found.pointwise - expected).sum() < 1e-3
+    assert found.k == 4
+
+
+@pytest.mark.parametrize("shapes", [(2, 3), (0.3, 0.4)])
+def test_a_beta_rate_per_row_is_the_beta_binomial(shapes):
+    rng = np.random.default_rng(1)
+    trials = rng.integers(5, 30, size=30)
+    wins = rng.binomial(trials, rng.beta(*shapes, size=30))
+
+    def declare():
+        rate = pm.Beta("rate", pm.HalfNormal("a"), pm.HalfNormal("b"), shape=30)
+        pm.Binomial("y", trials, rate, observed=wins)
+
+    found = fit(declare)
+    expected = supremum(lambda p: stats.betabinom.logpmf(wins, trials, *np.exp(p)).sum(), [0, 0])
+    assert (found.log_likelihood, found.k) == (pytest.approx(expected, abs=1e-3), 2)
+    a, b = found.estimate["a"].item(), found.estimate["b"].item()
+    np.testing.assert_allclose(found.estimate["rate"], (wins + a) / (trials + a + b), atol=1e-5)
+
+
+def test_beta_rates_that_do_not_vary_end_at_the_binomial():
+    wins = np.array([4, 4, 5, 4, 3, 4])
+
+    def declare():
+        mean, size = pm.Beta("mean", 1, 1), pm.HalfNormal("size")
+        pm.Binomial("y", 10, pm.Beta("rate", mu=mean, nu=size, shape=6), observed=wins)
+
+    found = fit(declare)
+    assert found.log_likelihood == pytest.approx(stats.binom.logpmf(wins, 10, 0.4).sum(), abs=1e-4)
+    assert (found.k, found.status) == (2, "boundary")
+
+
+def test_a_gamma_rate_per_row_is_the_negative_binomial():
+    def declare():
+        shape = pm.HalfNormal("shape")
+        pm.Poisson("y", pm.Gamma("u", shape, shape, shape=ROWS) * pt.exp(line()), observed=counts)
+
+    def direct(p):
+        size = np.exp(p[2])
+        return stats.nbinom.logpmf(counts, size, size / (size + np.exp(design @ p[:2]))).sum()
+
+    assert fit(declare).log_likelihood == pytest.approx(supremum(direct, [0, 0, 0]), abs=1e-3)
+
+
+def test_dirichlet_effects_are_the_dirichlet_multinomial():
+    rng = np.random.default_rng(0)
+    table = rng.multinomial(12, rng.dirichlet([2, 3, 4], 10))
+
+    def declare():
+        shares = pm.Dirichlet("p", pm.HalfNormal("a", shape=3), shape=(10, 3))
+        pm.Multinomial("y", 12, shares, observed=table)
+
+    expected = supremum(
+        lambda p: stats.dirichlet_multinomial.logpmf(table, np.exp(p), 12).sum(), [0, 0, 0]
+    )
+    assert fit(declare).log_likelihood == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_hurdles_zeros_stay_in_their_groups():
+    found = fit(
+        lambda: pm.HurdlePoisson(
+            "y", pm.Beta("psi", 1, 1), pt.exp(line() + centred()[group]), observed=counts
+        )
+    )
+    assert found.pointwise.size == GROUPS
+
+
+def test_censored_outcome():
+    def declare():
+        latent = pm.Normal.dist(line() + centred()[group], pm.HalfNormal("sigma"))
+        pm.Censored("y", latent, 1, None, observed=np.maximum(y, 1))
+
+    found = fit(declare)
+    beta, sd, sigma = (found.estimate[name].values for name in ("beta", "sd_u", "sigma"))
+    rows = stats.norm(design @ beta + sd * GRID[:, None], sigma)
+    expected = on_grid(np.where(y > 1, rows.logpdf(y), rows.logcdf(1)), LOG_MASSES)
+    assert found.log_likelihood == pytest.approx(expected.sum(), abs=1e-3)
+
+
+def dense_laplace(p, *designs):
+    z_design = np.hstack([scale * part for scale, part in zip(p[2:], designs, strict=True)])
+    z = np.zeros(z_design.shape[1])
+    for _ in range(12):
+        eta = design @ p[:2] + z_design @ z
+        mean = special.expit(eta)
+        precision = np.eye(len(z)) + z_design.T * (3 * mean * (1 - mean)) @ z_design
+        z += np.linalg.solve(precision, z_design.T @ (hits - 3 * mean) - z)
+    return binomial_rows(eta).sum() - z @ z / 2 - np.linalg.slogdet(precision)[1] / 2
+
+
+CELL = group * ITEMS + item
+TIED = {
+    "crossed": (lambda: centred()[group] + centred("v", ITEMS)[item], [by_group, by_item]),
+    "nested": (
+        lambda: centred()[group] + centred("v", GROUPS * ITEMS)[CELL],
+        [by_group, np.eye(GROUPS * ITEMS)[CELL]],
+    ),
+    "zero sum": (
+        lambda: pm.ZeroSumNormal("u", pm.HalfNormal("sd"), shape=GROUPS)[group],
+        [by_group @ linalg.null_space(np.ones((1, GROUPS)))],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_laplace(name):
+    effects, designs = TIED[name]
+    found = fit(lambda: binomial(effects()))
+    expected = supremum(lambda p: dense_laplace(p, *designs), [0, 0] + [1] * len(designs))
+    assert found.log_likelihood == pytest.approx(expected, abs=1e-4)
+    assert found.k == 2 + len(designs)
+    assert "Laplace's approximation" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda: normal(sloped(pm.MvNormal("u", 0, chol=cholesky(), shape=(GROUPS, 2)))),
+        lambda: normal(
+            centred()[group] + pm.ZeroSumNormal("v", pm.HalfNormal("s"), shape=ITEMS)[item]
+        ),
+        lambda: binomial(sloped(standard(shape=(GROUPS, 2)) * pm.HalfNormal("s", 3, shape=2))),
+        lambda: binomial(
+            pm.StudentT("u", pm.Gamma("nu", 3, 1), sigma=pm.HalfNormal("s"), shape=GROUPS)[group]
+        ),
+        lambda: binomial(TIED["nested"][0]()),
+        lambda: binomial(TIED["zero sum"][0]()),
+    ],
+)
+def test_gradients_are_those_of_the_approximations_themselves(declare):
+    marginal = read_likelihood(build(declare))
+    terms, rng = marginal.under(marginal.first).terms, np.random.default_rng(0)
+    theta = marginal.space.start + rng.uniform(0.1, 0.5, (2, marginal.space.size))
+    weights = rng.uniform(size=(2, len(marginal.sample.counts)))
+    steps = 1e-4 * np.eye(theta.shape[1])
+    rises = [np.vecdot(terms(theta + h) - terms(theta - h), weights) for h in steps]
+    np.testing.assert_allclose(
+        terms.pullback(theta, weights)[1], np.transpose(rises) / 2e-4, rtol=1e-5, atol=2e-5
+    )

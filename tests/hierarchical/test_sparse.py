@@ -1,0 +1,46 @@
+"""Probing and sparse algebra, against dense matrices on random patterns."""
+
+import numpy as np
+import pytest
+from scipy import linalg
+from scipy.sparse import csr_array
+
+from pymc_occam.likelihood.marginal import elimination
+from pymc_occam.likelihood.marginal.factor import Factor
+from pymc_occam.likelihood.marginal.pattern import Pattern
+from pymc_occam.likelihood.marginal.probing import Witness
+
+
+def random_design(rng):
+    size, terms = rng.integers(2, 70), rng.integers(1, 150)
+    return rng.normal(size=(terms, size)) * (rng.random((terms, size)) < rng.uniform(0.5, 3) / size)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_probing_finds_the_pattern(seed):
+    design = random_design(np.random.default_rng(seed))
+    witness = Witness(lambda z: np.tanh(z @ design.T), np.ones(len(design), dtype=bool), 0.02)
+    found = witness.probe(np.full(design.shape[1], 0.01), np.zeros(0))
+    np.testing.assert_array_equal(found.toarray(), design != 0)
+
+
+@pytest.mark.parametrize("update_cost", [1e-3, 30, 1e6])
+@pytest.mark.parametrize("seed", range(10))
+def test_factor_matches_dense_algebra(seed, update_cost, monkeypatch):
+    # The costs decide where elimination by rounds gives way to the dense core.
+    monkeypatch.setattr(elimination, "_UPDATE", update_cost)
+    monkeypatch.setattr(elimination, "_ROUND", 0)
+    rng = np.random.default_rng(seed)
+    design = random_design(rng)
+    size = design.shape[1]
+    constraints = 1.0 * (np.arange(size) % 3 == np.arange(seed % 3)[:, None])
+    pattern = Pattern(csr_array(design != 0), constraints)
+    precision = np.eye(size) + design.T @ design
+    factor = Factor(pattern, elimination.plan_elimination(pattern), precision[None, *pattern.ends])
+
+    basis = linalg.null_space(constraints) if len(constraints) else np.eye(size)
+    reduced, vector = basis.T @ precision @ basis, rng.normal(size=size)
+    covariance = basis @ np.linalg.inv(reduced) @ basis.T
+    assert factor.log_determinant.sum() == pytest.approx(np.linalg.slogdet(reduced)[1])
+    np.testing.assert_allclose(factor.solve(vector[None])[0], covariance @ vector, atol=1e-10)
+    np.testing.assert_allclose(factor.covariance()[0], covariance[*pattern.ends], atol=1e-10)
