@@ -85,7 +85,7 @@ def complexity(
     runner, read = Runner(cores, executor, progressbar), read_one(model, backend=backend)
     likelihood = read.likelihood if isinstance(read, Fit) else read
     if method == "fia":
-        return fia(likelihood, float(mcse), seed)[0]
+        return fia(likelihood, float(mcse), seed, runner)[0]
     return normalise(
         likelihood,
         method=method,

@@ -31,7 +31,7 @@ def normalised_penalties(penalty: str, fits: Mapping[str, Fit], n: int, runner: 
     for name, fit in fits.items():
         with naming(name):
             if penalty == "fia":
-                found[name], volume = fia(fit.likelihood, MCSE)
+                found[name], volume = fia(fit.likelihood, MCSE, None, runner)
                 volumes.append(volume)
             elif penalty == "jeffreys":
                 found[name] = _jeffreys(_at_maximum(fit))
@@ -68,7 +68,7 @@ def _with_luck(normaliser: Complexity, fit: Fit) -> Complexity:
     if np.isinf(normaliser.value) or not fit.likelihood.space.size:
         return normaliser
     fit = _at_maximum(fit)
-    cost = fit.log_likelihood - lucky_maximum(fit.likelihood, fit.optimum.theta)
+    cost = fit.log_likelihood - lucky_maximum(fit)
     return Complexity(
         normaliser.value + cost, normaliser.mcse, normaliser.method, normaliser.reason
     )

@@ -69,7 +69,7 @@ def _group(part: _Part, space: ParameterSpace) -> float | None:
     varying = [i for i, form in enumerate(part.forms) if form.matrix.any()]
     n = len(part.forms[0].offset)
     if part.family in _NORMAL:
-        return _normal(*part.forms, space) if len(part.forms) == 2 else None
+        return _normal(part.forms[0], part.forms[1], space)
     if len(varying) > 1 or (ends := _proportional(part.forms[varying[0]], space)) is None:
         return None
     if part.family == "Poisson":

@@ -6,26 +6,31 @@ import numpy as np
 
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.structure import Structure, Table
 from pymc_occam.nml import fisher
 from pymc_occam.nml.experiment import DataSets, Experiment
 from pymc_occam.nml.fisher import Volume
 from pymc_occam.nml.memory import remembered
-from pymc_occam.nml.normaliser import refuse_chain
 from pymc_occam.nml.parts import distinct, is_free
 from pymc_occam.nml.result import Complexity
-from pymc_occam.runtime import substream
+from pymc_occam.nml.sequences import chain_evidence, log_flat_prior, normalise_chain
+from pymc_occam.runtime import Runner, substream
 
 _LUCKY_STARTS = 24
 
 
 def fia(
-    likelihood: Likelihood, mcse: float, seed: np.random.SeedSequence | None = None
+    likelihood: Likelihood, mcse: float, seed: np.random.SeedSequence | None, runner: Runner
 ) -> tuple[Complexity, Volume]:
     """The Fisher information approximation to the log normaliser, and the volume behind it."""
-    if likelihood.chain is not None:
-        refuse_chain("FIA")
+    if (chain := likelihood.chain) is not None:
+        found, k = (
+            normalise_chain(chain, "fia", False, mcse, seed, runner),
+            chain.shape[0] * (chain.shape[1] - 1),
+        )
+        return found, Volume(found.value + k / 2 * np.log(2 * np.pi), found.mcse, k)
     structure = likelihood.structure()
     if reason := structure.divergence(False):
         infinite = Complexity(
@@ -42,7 +47,7 @@ def jeffreys_evidence(
 ) -> tuple[float, float]:
     """The log marginal likelihood under Jeffreys' prior, less its maximum, and its error."""
     if likelihood.chain is not None:
-        refuse_chain("Jeffreys' prior")
+        return chain_evidence(likelihood.chain), 0.0
     structure, space = likelihood.structure(), likelihood.space
     if reason := structure.divergence(False):
         raise UnsupportedModelError(
@@ -65,14 +70,17 @@ def jeffreys_evidence(
     return total, float(np.sqrt(variance))
 
 
-def lucky_maximum(likelihood: Likelihood, estimate: np.ndarray) -> float:
+def lucky_maximum(fit: Fit) -> float:
     """The greatest log of the observed data's likelihood times the prior's density."""
+    likelihood, estimate = fit.likelihood, fit.optimum.theta
+    if likelihood.chain is not None:
+        return fit.log_likelihood + log_flat_prior(likelihood.chain)
     experiment = Experiment(likelihood, likelihood.structure().log_prior)
     warp, sample = experiment.warp, likelihood.sample
     starts = np.vstack([estimate, likelihood.space.start])
     starts = np.vstack([starts, likelihood.prior_draws(_LUCKY_STARTS, np.random.default_rng(0))])
     found = experiment.climb(
-        warp.inside(warp.from_box(starts)), DataSets(sample.counts[None]), Settings()
+        warp.inside(warp.from_box(starts)), DataSets(sample.counts[None], sample.data), Settings()
     )
     values = np.nan_to_num(found.value, nan=-np.inf, neginf=-np.inf)
     if not (found.converged & (values > values.max() - 1e-6)).any():

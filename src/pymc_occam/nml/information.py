@@ -126,8 +126,9 @@ class Information:
         warp, (count, size) = self.experiment.warp, z.shape
         theta, slope = warp.to_box(z), warp.slope(z)
         # Steps lead away from the nearer face, and are long enough to show beside rounding.
-        bounded = warp.interval | warp.ray
-        length = np.where(bounded, _STEP * np.abs(slope), 1e-2 * _STEP * (1e-2 + np.abs(theta)))
+        length = np.where(
+            warp.bounded, _STEP * np.abs(slope), 1e-2 * _STEP * (1e-2 + np.abs(theta))
+        )
         length = np.maximum(length, 1e-11 * (np.abs(theta) + 1e-2 * warp.widths))
         moved = theta + np.where(warp.interval & (z > 0), -1, np.where(slope < 0, -1, 1)) * length
         points = np.repeat(theta[:, None, :], size + 1, axis=1)

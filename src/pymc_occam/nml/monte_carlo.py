@@ -62,10 +62,12 @@ def estimate(
         parts.append(source.draw(plan, int(wanted) - count, keep=False))
         weights = Weights.joined(parts)
         count, (value, error, shares) = len(weights.tries), _summed(weights, counted)
-        if error > mcse:
-            wanted = count * np.clip(1.05 * (error / mcse) ** 2, 1.1, 2)
-        elif _has_light_tail(shares, error, mcse):
+        allowance = _tail_allowance(shares, error, mcse) if error <= mcse else 1.0
+        error *= allowance
+        if error <= mcse:
             break
+        if np.isfinite(allowance):
+            wanted = count * np.clip(1.05 * (error / mcse) ** 2, 1.1, 2)
         elif patience:
             wanted, patience = 2 * count, patience - 1
         else:
@@ -135,7 +137,8 @@ def _adapt(source: _Source, counted: _Counted, mcse: float) -> tuple[Plan, float
         settled += not flattened
         # Adapting pays only while it shortens the run by more than it costs.
         saved = (variances[-2] - variances[-1]) / mcse**2
-        if settled >= 2 and (saved < 4 * count or variances[-1] > 0.8 * variances[-2]):
+        stalled = saved < 4 * count or variances[-1] > 0.8 * variances[-2]
+        if (settled >= 2 and stalled) or max(variances[-5:]) / mcse**2 < _LEAST_DATA_SETS:
             break
     _check_reach(experiment, z, np.repeat(softmax(weights.logs) / kept, kept))
     return _with_enough_starts(source, plan, mcse), variances[-1]
@@ -188,11 +191,14 @@ def _summed(weights: Weights, counted: _Counted) -> tuple[float, float, np.ndarr
     return value, float(np.hypot(simulated, (1 - shares.sum()) * counted.error)), shares
 
 
-def _has_light_tail(shares: np.ndarray, error: float, mcse: float) -> bool:
-    """Whether the error is shared among many weights, or else the tail has a variance."""
-    if shares.max() < max(0.3 * error, 0.1 * mcse):
-        return True
+def _tail_allowance(shares: np.ndarray, error: float, mcse: float) -> float:
+    """What to multiply the error by for the weights' tail; infinity if it cannot be trusted."""
+    if shares.max() < 0.3 * error:
+        return 1.0
     from arviz_stats.base import array_stats
 
     shape = array_stats.pareto_khat(shares, chain_axis=None, tail="right", r_eff=1.0)
-    return bool(shape < 0.6 and shares.max() < 0.7 * error)
+    if shape < 0.5:
+        return 1.0
+    # Past a Pareto shape of ½ the weights have no variance, and their spread understates the error.
+    return 1.5 if shape < 0.7 else 2.0 if shape < 0.9 or shares.max() < mcse / 10 else np.inf

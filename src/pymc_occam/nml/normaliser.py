@@ -16,6 +16,7 @@ from pymc_occam.nml.monte_carlo import estimate
 from pymc_occam.nml.multinomial import log_multinomial_complexity
 from pymc_occam.nml.parts import child_seed, distinct, is_free
 from pymc_occam.nml.result import Complexity
+from pymc_occam.nml.sequences import normalise_chain
 from pymc_occam.runtime import Runner
 
 # The most data sets to fit one by one, by the method asked for.
@@ -33,15 +34,7 @@ def normalise(
 ) -> Complexity:
     """`method` is "auto", "exact" or "monte-carlo". With no seed, the model supplies its own."""
     if likelihood.chain is not None:
-        if luckiness:
-            refuse_chain("Luckiness NML")
-        from pymc_occam.nml.markov import chain_complexity
-
-        seed = np.random.SeedSequence(0) if seed is None else seed
-        found = chain_complexity(
-            likelihood.chain, method=method, mcse=mcse, seed=seed, runner=runner
-        )
-        return Complexity(*found, "The sum is over all chains with the given first states.")
+        return normalise_chain(likelihood.chain, method, luckiness, mcse, seed, runner)
     structure = likelihood.structure()
     if not likelihood.space.size:
         return Complexity(0.0, 0.0, "exact", "The model has no free parameter.")
@@ -49,13 +42,6 @@ def normalise(
         return Complexity(np.inf, 0.0, "exact", reason)
     compute = partial(_finite, likelihood, structure, method, luckiness, mcse, runner)
     return remembered(structure, (method, mcse), luckiness, seed, compute)
-
-
-def refuse_chain(what: str) -> None:
-    raise UnsupportedModelError(
-        f"{what} is not computed for a Markov chain, whose earlier states are not fixed "
-        'covariates. Use penalty="nml", "aic" or "bic".'
-    )
 
 
 def _finite(

@@ -14,7 +14,7 @@ _SPREAD = 1.4
 def opening_proposal(experiment: Experiment, rng: np.random.Generator) -> Mixture:
     """Two parts: one on the scale at which a single trial's distribution changes, one wider."""
     likelihood, warp = experiment.likelihood, experiment.warp
-    bounded = warp.interval | warp.ray
+    bounded = warp.bounded
     centre = warp.from_box(likelihood.space.start)
     near = wide = np.diag(np.where(bounded, _SPREAD, 1 + np.abs(centre)))
     if experiment.luck is not None and not isinstance(likelihood, Counts):

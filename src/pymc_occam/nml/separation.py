@@ -24,7 +24,7 @@ def count_separable(
     """The log of the count and its error; None if it does not apply, or would take too long."""
     likelihood, warp = experiment.likelihood, experiment.warp
     logistic = likelihood.logistic if isinstance(likelihood, Counts) else None
-    if logistic is None or not experiment.unimodal or (warp.interval | warp.ray).any():
+    if logistic is None or not experiment.unimodal or warp.bounded.any():
         return None
     lengths = np.linalg.norm(logistic.design, axis=1)
     if not lengths.all():

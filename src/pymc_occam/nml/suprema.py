@@ -14,9 +14,9 @@ def possible_draws(
     experiment: Experiment, proposal: Mixture, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Points in z from which data can be drawn, and how many tries each took."""
-    kept, places, tried, step = [], [], 0, 2 * count
-    while sum(map(len, kept)) < count:
-        if tried > 20_000 * (1 + sum(map(len, kept))):
+    kept, places, found, tried, step = [], [], 0, 0, 2 * count
+    while found < count:
+        if tried > 20_000 * (1 + found):
             raise FitError(
                 f"Almost no value of {experiment.names} is both valid and allowed. Build the "
                 "constraints into the priors, with bounds or an ordered transform."
@@ -25,7 +25,8 @@ def possible_draws(
         possible = np.flatnonzero(experiment.is_possible(experiment.warp.to_box(z)))
         kept.append(z[possible])
         places.append(tried + possible + 1)
-        tried, step = tried + step, min(2 * step, max(step, 1 << 14))
+        found, tried = found + len(possible), tried + step
+        step = min(2 * step, max(step, 1 << 14))
     return np.vstack(kept)[:count], np.diff(np.concatenate(places)[:count], prepend=0)
 
 
@@ -51,7 +52,8 @@ def climb_from(
     experiment: Experiment, z: np.ndarray, sets: DataSets, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The value reached from each start, and the last gain of any ascent that never settled."""
-    settings = Settings(tolerance=tolerance, passes=200, verify=not experiment.unimodal)
+    concave = experiment.unimodal and not experiment.warp.bounded.any()
+    settings = Settings(tolerance=tolerance, passes=200, verify=not concave)
     found = experiment.climb(experiment.warp.inside(z), sets, settings)
     theta, values = found.theta, np.nan_to_num(found.value, nan=-np.inf, neginf=-np.inf)
     gains = np.zeros(len(sets))

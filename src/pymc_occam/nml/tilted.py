@@ -60,7 +60,7 @@ class Posterior(Derived):
     def hessian(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None
     ) -> np.ndarray | None:
-        if self.warp.interval.any() or self.warp.ray.any():
+        if self.warp.bounded.any():
             return None
         hessian = self.base.hessian(theta, weights[:, :-1], data)
         return None if hessian is None else hessian - self.prior.stiffness(theta)

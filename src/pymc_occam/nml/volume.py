@@ -12,7 +12,7 @@ from pymc_occam.nml.proposal import Mixture, effective_size, fit_mixture, temper
 
 MOST_POINTS = 1 << 24
 _REPLICATES = 16
-_MOST_ROUNDS = 30
+_MOST_ROUNDS = 20
 _POINTS_AT_ONCE = 1 << 14
 _BITS = 30
 # While it costs little, the error is made smaller than was asked.
@@ -55,7 +55,7 @@ def integrate(
         error = float(np.std(softmax(sums), ddof=1) * np.sqrt(_REPLICATES))
         points = done * quotas.sum() * _REPLICATES
         goal = min(mcse, _SMALL_ERROR) if points < cheap else mcse
-        if error <= goal and largest - total < np.log(min(goal, 0.02)):
+        if error <= goal and largest - total < np.log(min(goal, 0.02) / 3):
             return float(total - np.log(points)), error
         if error / mcse * points > 4 * MOST_POINTS:
             break
@@ -86,11 +86,13 @@ def _adapt(
         )
         proposal, settled = fitted.joined(opening, 1 / 8), settled + (not flattened)
         if settled == 2:
-            return proposal
-    raise FitError(
-        f"The region of {names} that carries the integral could not be found. Build any "
-        'constraints into the priors, narrow their range, or use penalty="nml".'
-    )
+            break
+    if proposal is opening:
+        raise FitError(
+            f"The region of {names} that carries the integral could not be found. Build any "
+            'constraints into the priors, narrow their range, or use penalty="nml".'
+        )
+    return proposal
 
 
 def _next_points(engine: Any, count: int, shifts: np.ndarray) -> np.ndarray:

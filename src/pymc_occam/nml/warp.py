@@ -11,7 +11,7 @@ class Warp:
 
     def __init__(self, space: ParameterSpace) -> None:
         has_lower, has_upper = np.isfinite(space.lower), np.isfinite(space.upper)
-        self.space = space
+        self.bounded = has_lower | has_upper
         self.interval, self.ray = has_lower & has_upper, has_lower ^ has_upper
         self._base = np.where(has_lower, space.lower, np.where(has_upper, space.upper, 0.0))
         self._span = np.where(self.ray & has_upper, -1.0, 1.0)
@@ -41,10 +41,6 @@ class Warp:
         slope[..., self.interval] = np.exp(-(inner**2) / 2) / np.sqrt(2 * np.pi) * (abs(inner) < 8)
         slope[..., self.ray] = np.exp(within) * (within == outer)
         return self._span * slope
-
-    def bend(self, z: np.ndarray) -> np.ndarray:
-        """The second derivative over the first."""
-        return np.where(self.interval, -z, 1.0 * self.ray)
 
     def inside(self, z: np.ndarray) -> np.ndarray:
         """Points of the box at which to start an ascent: on a face, it might stop falsely."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 from pytensor.graph import Variable
 from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.special import Softmax
@@ -60,7 +61,7 @@ def read_cells(outcome: Outcome, dist: Variable, fixed: Fixed) -> Cells | None:
         trials = outcome.trials[rows]
         observed = outcome.counts(data[None]).reshape(*shape, -1)[rows]
     if family == "Bernoulli" or (family == "Binomial" and outcome.trials is not None):
-        p = parameters_of(dist)[-1]
+        p = _unguarded(parameters_of(dist)[-1], fixed)
         logit, observed = (
             argument_of(p, Sigmoid),
             1 - observed if family == "Bernoulli" else observed,
@@ -68,7 +69,7 @@ def read_cells(outcome: Outcome, dist: Variable, fixed: Fixed) -> Cells | None:
         form: Form = "success" if logit is None else "logit"
         return Cells(form, p if logit is None else logit, rows, 2 * ones, trials, observed)
     if family == "Categorical" or (family == "Multinomial" and outcome.trials is not None):
-        p = peel(parameters_of(dist)[-1])
+        p = _unguarded(parameters_of(dist)[-1], fixed)
         sizes, op = ones * fixed(p.shape[-1]), op_of(p)
         if isinstance(op, Softmax) and op.axis == (p.ndim - 1,):
             return Cells("softmax", p.owner.inputs[0], rows, sizes, trials, observed)
@@ -83,6 +84,19 @@ def read_cells(outcome: Outcome, dist: Variable, fixed: Fixed) -> Cells | None:
     logs = pm.logp(dist, np.minimum(low + steps, high).astype(int), warn_rvs=False)
     sizes, observed = (high - low + 1)[rows].astype(int), observed - low[rows].astype(int)
     return Cells("logs", logs.transpose(*range(1, logs.ndim), 0), rows, sizes, trials, observed)
+
+
+def _unguarded(p: Variable, fixed: Fixed) -> Variable:
+    """A probability without the switches by which Bambi nudges it off exactly 0 and 1."""
+    p = peel(p)
+    if isinstance(op_of(p), ps.Switch) and isinstance(op_of(p.owner.inputs[0]), ps.EQ):
+        test, nudged, kept = p.owner.inputs
+        edge, instead = fixed(test.owner.inputs[1]), fixed(nudged)
+        if edge is None or instead is None or test.owner.inputs[0] is not kept:
+            return p
+        if np.all(np.abs(edge - instead) < 1e-12):
+            return _unguarded(kept, fixed)
+    return p
 
 
 def lines_of(cells: Cells, shape: tuple[int, ...]) -> np.ndarray:

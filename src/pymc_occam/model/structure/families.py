@@ -186,7 +186,7 @@ def pieces(dist: Variable, fixed: Fixed) -> Iterator[Piece]:
     elif cut := uncut(dist):
         yield from (_cut(piece, *map(fixed, cut[1:])) for piece in pieces(cut[0], fixed))
     elif family in _ROLES:
-        arguments = _arguments(family, parameters_of(dist))
+        arguments = _arguments(family, list(map(_unsigned, parameters_of(dist))))
         piece = Piece(family, tuple(zip(arguments, _ROLES[family], strict=False)))
         yield _cut(piece, *map(fixed, arguments[2:])) if family == "TruncatedNormal" else piece
     else:
@@ -209,6 +209,17 @@ def _arguments(family: str, given: list[Variable]) -> list[Variable]:
         if top is not None and mean is not None and peel(top) is peel(dispersion):
             return [mean, dispersion]
     return [dispersion * (1 / p - 1), dispersion]
+
+
+def _unsigned(x: Variable) -> Variable:
+    """A scale without the sign of its precision, which PyMC carries only to reject it."""
+    product = peel(x)
+    if isinstance(op_of(product), ps.Mul) and len(product.owner.inputs) == 2:
+        power, sign = product.owner.inputs
+        base, precision = argument_of(power, ps.Pow), argument_of(sign, ps.Sign)
+        if base is not None and precision is not None and argument_of(base, ps.Abs) is precision:
+            return precision ** peel(power).owner.inputs[1]
+    return x
 
 
 def _cut(piece: Piece, lower: np.ndarray | None, upper: np.ndarray | None) -> Piece:

@@ -14,7 +14,7 @@ from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot, Sum
 
-from pymc_occam.model.graphs import affine_variables, op_of, peel, sources
+from pymc_occam.model.graphs import affine_variables, op_of, sources
 from pymc_occam.model.structure.families import LOCATION, SCALE, End
 from pymc_occam.model.structure.priors import Prior, Tail
 from pymc_occam.model.structure.ranges import Argument, Ranges
@@ -59,8 +59,6 @@ class Growth:
             return False
         op, inputs = op_of(x), x.owner.inputs
         op = op.core_op if isinstance(op, Blockwise) else op
-        if isinstance(op, ps.Sign):
-            return True
         if origins := self.graph.origins(x.owner):
             return all(self.tame(y, inverted) for y in origins[0])
         if isinstance(op, ps.Exp) or (inverted and isinstance(op, Sigmoid | Softplus)):
@@ -108,7 +106,6 @@ class Growth:
             return x, 1.0
         op, inputs = op_of(x), x.owner.inputs
         moving = [y for y in inputs if y in self.graph.varying]
-        moving = [y for y in moving if not isinstance(op_of(peel(y)), ps.Sign)]
         power = None
         if len(moving) == 1 and (self.graph.origins(x.owner) or isinstance(op, ps.Mul | ps.Abs)):
             power = 1.0

@@ -55,7 +55,7 @@ def read_prior(parameter: Parameter, fixed: Fixed) -> Prior:
     if not constant or family not in _TAILS:
         return Prior(parameter, False, Tail.UNKNOWN)
     count = _SHAPES.get(family, 0)
-    shapes = [float(np.min(fixed(x))) for x in parameters_of(dist)[:count]] if count else []
+    shapes = [float(np.asarray(fixed(x)).min()) for x in parameters_of(dist)[:count]]
     power = np.inf if family in ("LogNormal", "InverseGamma") else shapes[0] - 1 if shapes else 0.0
     away = parameter.box.elementwise and count == 1 and bool((parameter.box.lower > 0).all())
     return Prior(parameter, away or min(shapes, default=1) >= 1, _TAILS[family], power)

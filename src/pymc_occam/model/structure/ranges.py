@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from pytensor.graph import Variable
 
+from pymc_occam.likelihood.protocol import Differentiable
 from pymc_occam.likelihood.space import ParameterSpace
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.parameters import Layout
@@ -62,16 +63,18 @@ class Path:
 
 
 class Ranges:
-    """`allowed` masks the points that no constraint or distribution forbids."""
+    """`is_valid` masks the points that the distributions accept; `constraints` gives margins."""
 
     def __init__(
         self,
         arguments: list[Argument],
         layout: Layout,
         space: ParameterSpace,
-        allowed: Callable[[np.ndarray], np.ndarray],
+        is_valid: Callable[[np.ndarray], np.ndarray],
+        constraints: Differentiable | None,
     ) -> None:
-        self.arguments, self.space, self.allowed = arguments, space, allowed
+        self.arguments, self.space = arguments, space
+        self.is_valid, self.constraints = is_valid, constraints
         self.point = (layout.theta, space.start)
         variables = [parameter.variable.value for parameter in layout.parameters]
         outputs = layout.bind([*(argument.expression for argument in arguments), *variables])
@@ -122,12 +125,15 @@ class Ranges:
                     moved = np.zeros(size, dtype=bool)
                     moved[span] = True
                     points = np.where(moved, self._approach(base, side), base)
-                    if self.allowed(points[:-1]).all():
+                    if self.is_valid(points[:-1]).all() and not self._is_forbidden(points):
                         yield self._judged(moved, points)
 
     @cached_property
     def _program(self) -> Program:
         return Program(dict([self.point]), self.expressions)
+
+    def _is_forbidden(self, points: np.ndarray) -> bool:
+        return self.constraints is not None and bool((self.constraints(points) < 0).any())
 
     def _bases(self) -> np.ndarray:
         """Allowed points in general position, at which no argument has overflowed."""
@@ -137,7 +143,8 @@ class Ranges:
         found = []
         for share in np.repeat([0.9, 0.3, 1e-2, 1e-4, 1e-7], 40):
             theta = space.start + share * reach * rng.uniform(-1, 1, (1, space.size))
-            if self.allowed(theta)[0] and self.extremity(theta)[0] < 200:
+            allowed = self.is_valid(theta)[0] and not self._is_forbidden(theta)
+            if allowed and self.extremity(theta)[0] < 200:
                 found.append(theta[0])
             if len(found) == 3:
                 break
@@ -166,7 +173,7 @@ class Ranges:
                 undoes = not kind.fatal or argument.piece.cut
                 unclear |= at_end[end] & undoes & (kind is not End.SAFE)
                 # Overflow reaches an end before the edge, and a jump only at the edge.
-                nearing = np.sign(x[4] - x[3]) == 2 * end - 1
+                nearing = x[4] > x[3] if end else x[4] < x[3]
                 sure = nearing if finite_edge else nearing | argument.reaches(x[4], end)
                 if kind.fatal and (id(argument), end) in open_ends:
                     ends.append((argument, end, at_end[end] & sure))

@@ -82,7 +82,9 @@ class GraphStructure:
         return found
 
     def is_valid(self, theta: np.ndarray) -> np.ndarray:
-        return _all_hold(self._validity, theta)
+        if self._validity is None:
+            return np.ones(len(theta), dtype=bool)
+        return (self._validity(theta) >= 0).all(axis=1)
 
     def extremity(self, theta: np.ndarray) -> np.ndarray:
         return self._ranges.extremity(theta) if any(self._pieces) else np.zeros(len(theta))
@@ -172,10 +174,9 @@ class GraphStructure:
             for piece in found
             for expression, role in piece.arguments
         ]
-        return Ranges(arguments, self.layout, self.likelihood.space, self._is_allowed)
-
-    def _is_allowed(self, theta: np.ndarray) -> np.ndarray:
-        return self.is_valid(theta) & _all_hold(self.constraints, theta)
+        return Ranges(
+            arguments, self.layout, self.likelihood.space, self.is_valid, self.constraints
+        )
 
     @cached_property
     def _tables(self) -> TableReader | None:
@@ -214,7 +215,3 @@ class GraphStructure:
                 "where every outcome has a fixed, finite set of values. Pass its values as a "
                 f"covariate, or leave it out of Candidate(model, var_names=...). {_REMEDY}"
             )
-
-
-def _all_hold(margins: GraphFunction | None, theta: np.ndarray) -> np.ndarray:
-    return np.ones(len(theta), dtype=bool) if margins is None else (margins(theta) >= 0).all(axis=1)
