@@ -84,14 +84,16 @@ def scipy_refit(job, x, y):
 PEERS = {
     "logistic": {"PyMC": pymc_refit, "statsmodels": statsmodels_refit, "sklearn": sklearn_refit},
     "negative binomial": {"PyMC": pymc_refit},
-    "curve": {"PyMC": pymc_refit, "SciPy's curve_fit": scipy_refit},
+    "curve": {"PyMC": pymc_refit},
 }
+# It leaves the scale out and fits only least squares, so it is shown apart from the general peers.
+SPECIALISED = {"curve": {"SciPy's curve_fit": scipy_refit}}
 
 
 def peer_seconds(job, peer):
     """The time to prepare, and that of all the draws."""
     rng, began = np.random.default_rng(1), time.perf_counter()
-    refit = PEERS[job][peer](job, *make_data(job))
+    refit = (PEERS[job] | SPECIALISED.get(job, {}))[peer](job, *make_data(job))
     prepared = time.perf_counter() - began
     loop = timed(lambda: [refit(rng.exponential(size=ROWS)) for _ in range(PEER_DRAWS)])
     return prepared, loop * DRAWS / PEER_DRAWS
@@ -115,3 +117,7 @@ if __name__ == "__main__":
         cold = min(peers, key=lambda peer: sum(peers[peer]))
         report(f"{job}, second call", second, warm, peers[warm][1], target)
         report(f"{job}, new process", first, cold, sum(peers[cold]), 1)
+        for peer in SPECIALISED.get(job, {}):
+            report(
+                f"{job}, second call", second, peer, in_new_process(peer_seconds, job, peer)[1], 2
+            )

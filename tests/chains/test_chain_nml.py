@@ -57,6 +57,17 @@ def test_a_long_chain_is_finished_in_one_leap():
     assert drawn.value == pytest.approx(exact.value, abs=4 * drawn.mcse)
 
 
+def test_fia_is_the_asymptote():
+    assert oc.complexity(cycle(10, 2, order=0), method="fia").value == pytest.approx(
+        1.37708, abs=1e-5
+    )
+    # For two states, the root determinant of the information integrates to 4 Catalan's constants.
+    found = oc.complexity(cycle(1000, 2), method="fia", random_seed=0)
+    assert found.value == pytest.approx(
+        np.log(1000 / (2 * np.pi) * 4 * 0.9159656), abs=4 * found.mcse
+    )
+
+
 def test_categorical_is_the_multinomial():
     model = oc.categorical(np.arange(500) % 7, states=range(10_000))
     assert oc.complexity(model).value == pytest.approx(1533.378640, abs=1e-6)
