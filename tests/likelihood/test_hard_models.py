@@ -344,6 +344,18 @@ def test_no_standard_error_where_it_means_nothing(name, without_error):
     assert list(errors.index[errors.isna()]) == without_error
 
 
+def test_errors_beside_a_supremum_at_infinity_are_those_of_the_limit():
+    errors = oc.fit(CASES["negative_binomial_on_underdispersed_counts"]().model).summary()["se"]
+    assert errors["beta[0]"] == pytest.approx(6000**-0.5, rel=1e-4)
+
+    rng = np.random.default_rng(0)
+    x, reference = rng.normal(size=60), np.arange(60) < 10
+    y = rng.poisson(np.exp(1 + 0.3 * x)) * ~reference
+    errors = oc.fit(regression("poisson", with_intercept(~reference, x), y)).summary()["se"]
+    peer = sm.Poisson(y[10:], with_intercept(x[10:])).fit(disp=0)
+    np.testing.assert_allclose(errors, [np.nan, np.nan, peer.bse[1]], rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     "model",
     [

@@ -90,6 +90,19 @@ def test_precise_families_match_scipy(declare, peer, shape):
     )
 
 
+@pytest.mark.parametrize("shape", [2.0, 9999.0, 10_001.0, 1e14])
+def test_precise_tails_match_scipy(shape):
+    def censored(family, limits, y):
+        model = built(lambda: pm.Censored("y", family(pm.HalfNormal("a")), *limits, observed=y))
+        return read_likelihood(model).terms(np.array([[shape]]))[0]
+
+    tails = censored(lambda nu: pm.StudentT.dist(nu, 1, sigma=2), (-3, 9), [-3.0, 9.0])
+    np.testing.assert_allclose(tails, stats.t(shape).logcdf([-2, -4]), atol=1e-7)
+    tail = censored(lambda a: pm.NegativeBinomial.dist(3.0, a), (None, 30), [30])
+    peer = stats.poisson(3) if shape > 1e12 else stats.nbinom(shape, shape / (shape + 3))
+    np.testing.assert_allclose(tail, peer.logsf(29), atol=1e-7)
+
+
 @pytest.mark.parametrize("family", ["negbin", "zip", "normal"])
 def test_exact_hessians_match_differences(family):
     rng = np.random.default_rng(0)

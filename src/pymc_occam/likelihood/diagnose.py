@@ -27,6 +27,8 @@ class Diagnosis:
         The likelihood has a corner or a flat top here.
     noise
         The rounding error of the log-likelihood.
+    vague
+        The maximum is smooth, but the curvature that was measured does not describe it well.
     """
 
     snapped: np.ndarray
@@ -34,6 +36,7 @@ class Diagnosis:
     runaway: np.ndarray
     kinked: np.ndarray
     noise: float
+    vague: bool = False
 
 
 def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis:
@@ -50,16 +53,21 @@ def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis
     noise = float(rounding_error(likelihood, theta[None], likelihood.smooth and not walled)[0])
     snapped, on_bound = _bounds(objective, top - _LEVEL - noise)
 
-    odd = np.zeros(space.size, dtype=bool)
+    odd, vague = np.zeros(space.size, dtype=bool), False
     if not walled:
+        falls = _falls(height, u, top, basis, noise, 1e-3)
         # A corner passes for a parabola only at one scale, so the limit there is much tighter.
         steepest = 2e5 if likelihood.smooth else 3.0
-        odd[free] = _not_quadratic(height, u, top, basis, noise, steepest)
+        odd[free] = ~((falls.min(axis=0) > 0.1) & (falls.max(axis=0) < steepest))
         # A step that long would fold back through the bound and return to the same height.
         odd[free] |= objective.chart.folded & (np.linalg.norm(basis, axis=1) > 100)
+        regular = ~(odd | on_bound)[free]
+        if not _is_parabola(falls[:, regular]):
+            # A curved valley is a parabola only very near its top.
+            vague = not _is_parabola(_falls(height, u, top, basis, noise, 1e-5)[:, regular])
     odd &= ~on_bound
     if likelihood.smooth and not walled:
-        return Diagnosis(snapped, on_bound, odd, np.zeros_like(odd), noise)
+        return Diagnosis(snapped, on_bound, odd, np.zeros_like(odd), noise, vague)
 
     # The curvature means nothing at a kink or a wall, so look along the way that was come.
     travelled = u - objective.to_free(space.start[None])[0]
@@ -68,7 +76,7 @@ def diagnose(objective: Objective, basis: np.ndarray, walled: bool) -> Diagnosis
     runaway = np.zeros_like(odd)
     runaway[free] = (reached[:-1] | (reached[-1] & (np.abs(travelled) > 1))) & (travelled != 0)
     runaway &= ~on_bound & ~(np.isfinite(space.lower) & np.isfinite(space.upper))
-    return Diagnosis(snapped, on_bound, runaway, odd & ~runaway, noise)
+    return Diagnosis(snapped, on_bound, runaway, odd & ~runaway, noise, vague)
 
 
 def _bounds(objective: Objective, floor: float) -> tuple[np.ndarray, np.ndarray]:
@@ -86,17 +94,20 @@ def _bounds(objective: Objective, floor: float) -> tuple[np.ndarray, np.ndarray]
     return (snapped if likelihood.log_likelihood(snapped[None])[0] >= floor else theta), on_bound
 
 
-def _not_quadratic(
+def _is_parabola(falls: np.ndarray) -> bool:
+    return bool(np.all(np.abs(falls.mean(axis=0) - 1) < 0.2))
+
+
+def _falls(
     height: Callable[[np.ndarray], np.ndarray],
     u: np.ndarray,
     top: float,
     basis: np.ndarray,
     noise: float,
-    steepest: float,
+    least: float,
 ) -> np.ndarray:
-    """Whether each coordinate's profile is far from the parabola that the curvature implies."""
-    reach = np.clip(np.sqrt(1e3 * (noise + 1e-16 * abs(top))), 1e-3, 1.0)
+    """The fall on each side along each coordinate's profile, over what the curvature implies."""
+    reach = np.clip(np.sqrt(1e3 * (noise + 1e-16 * abs(top))), least, 1.0)
     profiles = basis @ basis.T / np.linalg.norm(basis, axis=1)[:, None]
     falls = top - np.stack([height(u + side * reach * profiles) for side in (1, -1)])
-    expected = reach**2 / 2
-    return ~((falls.min(axis=0) > 0.1 * expected) & (falls.max(axis=0) < steepest * expected))
+    return falls / (reach**2 / 2)

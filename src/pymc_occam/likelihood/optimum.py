@@ -54,7 +54,7 @@ class Optimum:
     @property
     def has_curvature(self) -> bool:
         """Whether `basis` describes the likelihood near the maximum."""
-        return not (self.walled or self.diagnosis.kinked.any())
+        return not (self.walled or self.diagnosis.kinked.any() or self.diagnosis.vague)
 
     def along_basis(self, step: float) -> np.ndarray:
         """The points `step` standard errors along each column of the basis, (k, p)."""

@@ -71,6 +71,7 @@ def follow_ridge(
     u, errors = objective.to_free(best.theta)[0], np.linalg.norm(basis, axis=1)
     travelled = u - objective.to_free(likelihood.space.start[None])[0]
     tangled = np.linalg.norm(amplification(basis), axis=1) > 10
+    tangled |= objective.chart.folded & (errors > 3)
     tangled &= ~np.isfinite(objective.chart.upper - objective.chart.lower)
     vagueness = np.where(tangled, errors / (np.abs(travelled) + 1e-300), 0.0)
     if vagueness.max() < 0.3:
@@ -83,7 +84,7 @@ def follow_ridge(
     held = free & (np.cumsum(free) - 1 != index)
     starts = objective.to_box(np.stack([ahead, np.where(held[free], u, ahead)]), member.repeat(2))
     profile = maximise(likelihood, starts, free=held, settings=POLISHING)
-    if profile.value.max() < best.value[0] - 0.05 * (reach / errors[index]) ** 2 / 2:
+    if profile.value.max() < best.value[0] - 1e-6 - 10 * found.noise:
         return found
     runaway = np.zeros_like(free)
     runaway[free] = tangled

@@ -1,27 +1,29 @@
 """Standard errors on the natural scale, and the scores behind sandwich estimates."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from pymc_occam.likelihood.curvature import amplification
+from pymc_occam.likelihood.diagnose import diagnose
+from pymc_occam.likelihood.maximise import maximise
 from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.refine import POLISHING, objective_at
 
 
 def standard_errors(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     """By the delta method from the observed information; NaN where it means nothing."""
     likelihood, diagnosis = optimum.likelihood, optimum.diagnosis
     estimates = likelihood.natural(optimum.theta[None], names)
-    if not optimum.has_curvature:
+    loose, settled = _loose_elements(optimum, names), _held_at_infinity(optimum)
+    if not settled.has_curvature or settled.diagnosis.runaway.any():
         return {name: np.full(value.shape[1:], np.nan) for name, value in estimates.items()}
 
-    # Directions to infinity are many units long, so their steps must be far shorter.
-    u, errors = (
-        optimum.objective.to_free(optimum.theta[None]),
-        np.linalg.norm(optimum.basis, axis=1),
-    )
-    rounding = np.finfo(float).eps * np.max(np.abs(u) / errors, initial=0.0)
-    step = 1e-7 if diagnosis.runaway.any() else np.clip(1e6 * rounding, 1e-4, 1.0)
-    ahead, behind = (likelihood.natural(optimum.along_basis(s), names) for s in (step, -step))
-    loose = _loose_elements(optimum, names)
+    u = settled.objective.to_free(settled.theta[None])
+    rounding = np.finfo(float).eps * np.abs(u) / np.linalg.norm(settled.basis, axis=1)
+    step = np.clip(1e6 * np.max(rounding, initial=0.0), 1e-4, 1.0)
+    ahead, behind = (likelihood.natural(settled.along_basis(s), names) for s in (step, -step))
     result = {}
     for name in names:
         error = np.linalg.norm((ahead[name] - behind[name].astype(float)) / (2 * step), axis=0)
@@ -43,6 +45,34 @@ def whitened_scores(optimum: Optimum, likelihood: Likelihood) -> np.ndarray:
         rise = likelihood.terms(ahead[part])[:, used] - likelihood.terms(behind[part])[:, used]
         scores[part, used] = rise / (2 * step)
     return scores
+
+
+def _held_at_infinity(optimum: Optimum) -> Optimum:
+    """The optimum with one coordinate held for each direction to infinity.
+
+    Those directions are so flat that they spoil the curvature measured in the others.
+    """
+    likelihood = optimum.likelihood
+    for _ in range(6):
+        free, runaway = optimum.identification.free, optimum.diagnosis.runaway
+        if optimum.walled or not runaway.any():
+            break
+        tangle = np.zeros(len(free))
+        tangle[free] = np.linalg.norm(amplification(optimum.basis), axis=1)
+        alone = runaway & (tangle < 10)
+        free = (
+            free & ~alone
+            if alone.any()
+            else free & (np.arange(len(free)) != np.argmax(tangle * runaway))
+        )
+        found = maximise(likelihood, optimum.theta[None], free=free, settings=POLISHING)
+        theta, basis = found.theta[0], found.basis[0]
+        diagnosis = diagnose(objective_at(likelihood, theta, free), basis, bool(found.walled[0]))
+        identification = replace(optimum.identification, free=free)
+        optimum = replace(
+            optimum, theta=theta, basis=basis, identification=identification, diagnosis=diagnosis
+        )
+    return optimum
 
 
 def _loose_elements(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:

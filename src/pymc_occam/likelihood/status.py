@@ -76,6 +76,11 @@ def describe(
             "curvature gives no standard errors.",
         ),
         (
+            diagnosis.vague and not (diagnosis.kinked | diagnosis.runaway).any(),
+            Status.OK,
+            "The likelihood is too far from quadratic at its maximum to give standard errors.",
+        ),
+        (
             redundant.any(),
             Status.OK,
             f"The data cannot identify {name(redundant)} separately: k leaves out "

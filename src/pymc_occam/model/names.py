@@ -24,6 +24,7 @@ from pymc.distributions.transforms import _default_transform as default_transfor
 from pymc.distributions.truncated import TruncatedRV
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.abstract import _logccdf as logccdf_dispatch
+from pymc.logprob.abstract import _logcdf as logcdf_dispatch
 from pymc.logprob.abstract import _logprob as logprob_dispatch
 from pymc.logprob.transforms import ChainedTransform
 from pymc.logprob.utils import CheckParameterValue
@@ -57,6 +58,7 @@ __all__ = [
     "WaldRV",
     "default_transform",
     "logccdf_dispatch",
+    "logcdf_dispatch",
     "logprob_dispatch",
     "make_initial_point_expression",
     "quaddist_chol",

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Callable, Collection
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Op, Variable
@@ -133,6 +134,20 @@ def _student_t(value: Variable, nu: Variable, mu: Variable | float, sigma: Varia
     return check_parameters(logp, sigma > 0, nu > 0, msg="sigma > 0, nu > 0")
 
 
+def _student_t_cdf(value: Variable, nu: Variable, mu: Variable, sigma: Variable) -> Variable:
+    """Past 10,000 degrees of freedom, a Normal deviate that is right to order 1/nu²."""
+    exact = pm.logcdf(pm.StudentT.dist(pt.minimum(nu, 1e4), mu, sigma=sigma), value)
+    t = (pt.switch(pt.isinf(value), mu, value) - mu) / sigma
+    ratio = t**2 / nu + 1e-30
+    deviate = t * pt.sqrt((1 - 0.5 / nu) * pt.log1p(ratio) / ratio)
+    limit = pm.logcdf(pm.Normal.dist(0.0, 1.0), deviate)
+    return pt.switch((nu > 1e4) & ~pt.isinf(value), limit, exact)
+
+
+def _student_t_tail(value: Variable, nu: Variable, mu: Variable, sigma: Variable) -> Variable:
+    return _student_t_cdf(-value, nu, -mu, sigma)
+
+
 def _negative_binomial_tail(value: Variable, n: Variable, p: Variable) -> Variable:
     log_p, log_q = log_p_and_complement(p)
     tail = pt.log(pt.betainc(pt.maximum(pt.floor(value), 0) + 1, n, pt.exp(log_q)))
@@ -144,26 +159,28 @@ def _poisson_tail(value: Variable, mu: Variable) -> Variable:
     return pt.switch(value < 0, 0.0, pt.switch(value < 1, pt.log1mexp(-mu), tail))
 
 
-def _subclass(
-    family: type, logp: Callable[..., Variable] | None, tail: Callable[..., Variable] | None = None
-) -> type:
-    """A private subclass with its own logp and log upper tail; PyMC's dispatch stays as it is."""
+def _subclass(family: type, **forms: Callable[..., Variable]) -> type:
+    """A private subclass with its own `logp`, `logcdf` or `logccdf`; PyMC's stay as they are."""
     name = f"Precise{family.__name__}"
     # Workers find the class by its name in this module.
     subclass = globals()[name] = type(family)(name, (family,), {"__module__": __name__})
-    if logp is not None:
+    if logp := forms.get("logp"):
         names.logprob_dispatch.register(subclass, lambda _, values, *x, **__: logp(*values, *x[2:]))
-    if tail is not None:
-        names.logccdf_dispatch.register(subclass, lambda _, value, *x, **__: tail(value, *x[2:]))
+    for dispatch, kind in ((names.logcdf_dispatch, "logcdf"), (names.logccdf_dispatch, "logccdf")):
+        if form := forms.get(kind):
+            dispatch.register(subclass, lambda _, value, *x, form=form, **__: form(value, *x[2:]))
     return subclass
 
 
 _SUBCLASSES = {
-    BernoulliRV: _subclass(BernoulliRV, _bernoulli),
-    BetaBinomialRV: _subclass(BetaBinomialRV, _beta_binomial),
-    NegBinomialRV: _subclass(NegBinomialRV, _negative_binomial, _negative_binomial_tail),
-    PoissonRV: _subclass(PoissonRV, None, _poisson_tail),
-    StudentTRV: _subclass(StudentTRV, _student_t),
+    subclass.__bases__[0]: subclass
+    for subclass in (
+        _subclass(BernoulliRV, logp=_bernoulli),
+        _subclass(BetaBinomialRV, logp=_beta_binomial),
+        _subclass(NegBinomialRV, logp=_negative_binomial, logccdf=_negative_binomial_tail),
+        _subclass(PoissonRV, logccdf=_poisson_tail),
+        _subclass(StudentTRV, logp=_student_t, logcdf=_student_t_cdf, logccdf=_student_t_tail),
+    )
 }
 
 
