@@ -124,3 +124,24 @@ def test_simulated_data_follow_each_members_parameters():
     theta = np.array([[0.0, 0.5], [np.log(10), 0.9]])
     [data] = likelihood.simulate(theta, np.random.default_rng(0))
     np.testing.assert_allclose(data.mean(axis=1), [0.5, 9], rtol=0.15)
+
+
+def test_a_simulated_series_keeps_its_first_values():
+    y, first = np.linspace(5, 6, 4000), pm.Normal.dist(shape=2)
+    model = built(
+        lambda: pm.AR(
+            "y", pm.Normal("rho", shape=3), 1.0, constant=True, init_dist=first, observed=y
+        )
+    )
+    rho = np.array([[1.0, 0.5, -0.3], [0.0, -0.2, 0.6]])
+    [series] = read_likelihood(model).simulate(rho, np.random.default_rng(0))
+    np.testing.assert_allclose(series[:, :2], [y[:2]] * 2)
+    for drawn, expected in zip(series, rho, strict=True):
+        design = with_intercept(drawn[1:-1], drawn[:-2])
+        np.testing.assert_allclose(np.linalg.lstsq(design, drawn[2:])[0], expected, atol=0.07)
+
+    walk = built(
+        lambda: pm.GaussianRandomWalk("y", pm.Normal("mu"), init_dist=pm.Normal.dist(), observed=y)
+    )
+    [[drawn]] = read_likelihood(walk).simulate(np.array([[2.0]]), np.random.default_rng(0))
+    assert (drawn[0], np.diff(drawn).mean()) == pytest.approx((5, 2), abs=0.05)

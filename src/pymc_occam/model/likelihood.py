@@ -44,7 +44,7 @@ from pymc_occam.model.parameters import Layout, Parameter, move_inside
 from pymc_occam.model.precise import moving_shapes
 from pymc_occam.model.predictors import find_predictors
 from pymc_occam.model.regression import is_unimodal
-from pymc_occam.model.series import SeriesOp
+from pymc_occam.model.series import SeriesOp, continued
 from pymc_occam.model.simulate import Sampler
 from pymc_occam.model.structure import read_structure
 from pymc_occam.model.walls import support_margins, validity_margins
@@ -161,13 +161,8 @@ class GraphLikelihood(Likelihood):
     def simulate(self, theta: np.ndarray, rng: np.random.Generator) -> Data:
         data = [np.repeat(part, len(theta), axis=0) for part in self.sample.data]
         for index, part in enumerate(self.scored):
-            if part.dist is None or isinstance(part.dist.owner.op, SeriesOp):
-                raise UnsupportedModelError(
-                    f"Data cannot be simulated for {part.outcome.name!r}: it is a Potential, or a "
-                    "series whose first values are given."
-                )
             try:
-                sampler = self._once(part.value, partial(self._data_sampler, part.dist))
+                sampler = self._once(part.value, partial(self._data_sampler, part))
                 data[index] = sampler(len(theta), rng, theta, *data)
             except NotImplementedError as error:
                 raise UnsupportedModelError(
@@ -249,7 +244,15 @@ class GraphLikelihood(Likelihood):
         # A link that has saturated would hide its predictor's slopes.
         return flatten([without_link(x).astype("float64") for part in parts for x in part])
 
-    def _data_sampler(self, dist: Variable) -> Sampler:
+    def _data_sampler(self, part: Scored) -> Sampler:
+        dist = part.dist
+        if isinstance(op_of(dist) if dist is not None else None, SeriesOp):
+            dist = continued(dist, part.value)
+        if dist is None:
+            raise UnsupportedModelError(
+                f"Data cannot be simulated for {part.outcome.name!r}: a Potential has no "
+                "distribution, and of the series only AR and random walks can be continued."
+            )
         return Sampler(self.layout.bind([dist])[0], dict([self._point]) | self._data)
 
     def _prior_sampler(self, parameter: Parameter) -> Sampler | None:

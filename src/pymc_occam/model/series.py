@@ -29,7 +29,10 @@ def score_steps(dist: Variable, value: Variable) -> tuple[Variable, int]:
         omega, alpha, beta, initial = (x.astype("float64")[..., None] for x in inputs[:4])
         shocks = omega + alpha * value[..., :-1] ** 2
         first = pt.broadcast_to(initial**2, shocks[..., :1].shape)
-        variance = Recurrence()(pt.concatenate([first, shocks], axis=-1), beta + 0 * first)
+        variance = Recurrence()(
+            pt.concatenate([first, shocks], axis=-1),
+            pt.specify_shape(beta + 0 * first, (*[None] * (value.ndim - 1), 1)),
+        )
         mean, scale, given = 0.0, pt.sqrt(variance[..., 1:]), 1
     else:
         drift, diffusion = op.sde_fn(value[..., :-1], *(x[..., None] for x in inputs[2:-1]))
@@ -37,8 +40,27 @@ def score_steps(dist: Variable, value: Variable) -> tuple[Variable, int]:
     return pm.logp(pm.Normal.dist(mean, scale), value[..., given:]), given
 
 
+def continued(dist: Variable, value: Variable) -> Variable | None:
+    """A draw of the series that starts with the first values of `value`, if one can be made."""
+    op, inputs = dist.owner.op, dist.owner.inputs
+    if isinstance(op, names.RandomWalkRV):
+        first = pt.moveaxis(value, -op.ndim_supp, 0)[:1]
+        return pt.moveaxis(pt.concatenate([first, inputs[1]]).cumsum(axis=0), 0, -op.ndim_supp)
+    if not isinstance(op, names.AutoRegressiveRV):
+        return None
+    rho, sigma, given = inputs[0], inputs[1][..., None], op.ar_order
+    level = rho[..., :1] if op.constant_term else 0.0
+    shocks = pm.Normal.dist(level, sigma, shape=value[..., given:].shape)
+    lags = pt.broadcast_to(rho[..., -given:], value[..., :given].shape)
+    # The inputs that make the recurrence reproduce the first values exactly.
+    first = value[..., :given]
+    for lag in range(1, given):
+        first = first[..., lag:].inc(-lags[..., lag - 1, None] * value[..., : given - lag])
+    return Recurrence()(pt.concatenate([first, shocks], axis=-1), lags)
+
+
 class Recurrence(Op):
-    """``out[t] = x[t] + decay * out[t - 1]`` along the last axis, with no Scan to compile."""
+    """``out[t] = x[t] + Σ decay[j] * out[t - 1 - j]`` on the last axis, with no Scan to compile."""
 
     __props__ = ()
 
@@ -49,12 +71,14 @@ class Recurrence(Op):
         from scipy.signal import lfilter
 
         x, decay = inputs
-        rows = zip(x.reshape(decay.size, -1), decay.ravel(), strict=True)
-        filtered = [lfilter([1.0], [1.0, -rate], row) for row, rate in rows]
+        rows = zip(x.reshape(-1, x.shape[-1]), decay.reshape(-1, decay.shape[-1]), strict=True)
+        filtered = [lfilter([1.0], np.append(1.0, -rates), row) for row, rates in rows]
         outputs[0][0] = np.reshape(filtered, x.shape)
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
     ) -> list[Variable]:
         backward = self(cotangents[0][..., ::-1], inputs[1])[..., ::-1]
-        return [backward, (backward[..., 1:] * outputs[0][..., :-1]).sum(axis=-1, keepdims=True)]
+        lags = range(1, inputs[1].type.shape[-1] + 1)
+        slopes = [(backward[..., lag:] * outputs[0][..., :-lag]).sum(axis=-1) for lag in lags]
+        return [backward, pt.stack(slopes, axis=-1)]

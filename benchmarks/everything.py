@@ -1,0 +1,251 @@
+"""Times every public call at three sizes, on models that the other benchmarks do not use.
+
+Each job runs in a new process, twice, so the table shows the first call, the second call and the
+peak memory. Names on the command line pick jobs. `--peers` also runs the other benchmarks.
+"""
+
+import gc
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from harness import in_new_process, peak_megabytes, timed
+from scipy import special
+
+import pymc_occam as oc
+
+RNG = np.random.default_rng(0)
+JOBS = {}
+
+
+def job(what, *sizes):
+    """Register a function that prepares inputs of a size, and returns the call to time."""
+
+    def register(prepare):
+        JOBS[prepare.__name__] = (prepare, what, sizes)
+
+    return register
+
+
+def costs(rows, columns=4):
+    x = RNG.normal(size=(rows, columns))
+    return x, RNG.gamma(4, np.exp(1 + x @ RNG.normal(0, 0.5 / columns**0.5, columns)) / 4)
+
+
+def cost_model(x, y, family="gamma"):
+    with pm.Model() as model:
+        eta = pm.Normal("a") + x @ pm.Normal("b", shape=x.shape[1])
+        shape = pm.HalfNormal("shape")
+        if family == "gamma":
+            pm.Gamma("y", shape, shape / pm.math.exp(eta), observed=y)
+        elif family == "weibull":
+            pm.Weibull("y", shape, pm.math.exp(eta), observed=y)
+        else:
+            pm.LogNormal("y", eta, shape, observed=y)
+    return model
+
+
+def cost_models(rows):
+    x, y = costs(rows)
+    return {family: cost_model(x, y, family) for family in ("gamma", "weibull", "lognormal")}
+
+
+def psychometric(levels):
+    x = np.linspace(-2, 2, levels)
+    y = RNG.binomial(20, special.ndtr(x))
+    with pm.Model() as model:
+        lapse = pm.Uniform("lapse", 0, 0.1)
+        seen = pm.math.invprobit(pm.Uniform("slope", 0.2, 4) * (x - pm.Uniform("at", -2, 2)))
+        pm.Binomial("y", 20, lapse + (1 - 2 * lapse) * seen, observed=y)
+    return model
+
+
+@job("rows", 100, 10_000, 100_000)
+def fit(rows):
+    model = cost_model(*costs(rows))
+    return lambda: oc.fit(model).summary()
+
+
+@job("coefficients", 20, 200)
+def fit_wide(columns):
+    model = cost_model(*costs(10_000, columns))
+    return lambda: oc.fit(model).summary()
+
+
+@job("levels of a factor", 100, 1000)
+def fit_factor(levels):
+    x, y = costs(20 * levels, 1)
+    level = np.arange(len(y)) % levels
+    with pm.Model() as model:
+        eta = pm.Normal("level", shape=levels)[level] + pm.Normal("b") * x[:, 0]
+        pm.LogNormal("y", eta, pm.HalfNormal("s"), observed=y)
+    return lambda: oc.fit(model).summary()
+
+
+@job("rows", 100, 1000, 10_000)
+def fit_mixture(rows):
+    y = RNG.normal(4 * RNG.integers(3, size=rows))
+    with pm.Model() as model:
+        weights, scales = pm.Dirichlet("w", np.ones(3)), pm.HalfNormal("s", shape=3)
+        pm.NormalMixture("y", weights, pm.Normal("m", shape=3), scales, observed=y)
+    return lambda: oc.fit(model)
+
+
+@job("groups", 20, 200, 2000)
+def fit_hierarchical(groups):
+    group = np.repeat(np.arange(groups), 8)
+    y = RNG.poisson(np.exp(1 + RNG.normal(0, 0.5, groups)[group]))
+    with pm.Model() as model:
+        effect = pm.Normal("effect", pm.Normal("mean"), pm.HalfNormal("sd"), shape=groups)
+        pm.Poisson("y", pm.math.exp(effect[group]), observed=y)
+    return lambda: oc.fit(model)
+
+
+@job("rows", 100, 10_000, 100_000)
+def compare(rows):
+    models = cost_models(rows)
+    return lambda: oc.compare(models, penalty="tic")
+
+
+@job("candidates", 5, 50)
+def compare_many(count):
+    x, y = costs(1000, 10)
+    models = {i: cost_model(x[:, RNG.permutation(10)[:4]], y) for i in range(count)}
+    return lambda: oc.compare(models)
+
+
+@job("rows", 100, 1000, 10_000)
+def compare_informed(rows):
+    models, prior = cost_models(rows), oc.DirichletProcess(5, pm.Gamma.dist(2, 0.5))
+    return lambda: oc.compare(models, prior=prior)
+
+
+@job("rows", 100, 1000, 10_000)
+def sensitivity(rows):
+    models = cost_models(rows)
+    return lambda: oc.sensitivity(
+        models, base=pm.Gamma.dist(2, 0.5), concentrations=[0, 1, 10, 100]
+    )
+
+
+@job("rows", 100, 1000, 10_000)
+def criteria(rows):
+    models = cost_models(rows)
+    return lambda: oc.criteria(models)
+
+
+@job("stimulus levels", 3, 8, 80)
+def complexity(levels):
+    model = psychometric(levels)
+    return lambda: oc.complexity(model, mcse=0.05, random_seed=RNG)
+
+
+@job("stimulus levels", 3, 8, 80)
+def complexity_fia(levels):
+    model = psychometric(levels)
+    return lambda: oc.complexity(model, method="fia", random_seed=RNG)
+
+
+@job("rows", 100, 1000, 10_000)
+def posterior_bootstrap(rows):
+    model = cost_model(*costs(rows))
+    return lambda: oc.posterior_bootstrap(model)
+
+
+@job("rows", 30, 300, 3000)
+def recovery(rows):
+    models = cost_models(rows)
+    return lambda: oc.recovery(models, draws=200)
+
+
+@job("observations", 100, 10_000, 100_000)
+def process(rows):
+    prior, y = oc.DirichletProcess(10, pm.Gumbel.dist(0, 1)), RNG.gumbel(size=rows)
+    return lambda: prior.posterior(y).sample(1000).quantile([0.1, 0.5, 0.9])
+
+
+@job("steps", 1000, 100_000, 1_000_000)
+def chains(steps):
+    text = RNG.choice(list("abcdefgh"), steps)
+    return lambda: oc.compare({0: oc.categorical(text), 1: oc.markov_chain(text)}, penalty="bic")
+
+
+@job("observations", 1000, 100_000, 1_000_000)
+def information(rows):
+    x, y, z = RNG.choice(list("abcdef"), (3, rows))
+    return lambda: (oc.entropy(x), oc.kl_divergence(x, y), oc.mutual_information(x, y, given=z))
+
+
+@job("points", 100, 1000, 10_000)
+def compare_traces(points):
+    y, traces = RNG.normal(size=points), {}
+    for scale in (1.0, 1.1):
+        mean = RNG.normal(y.mean(), scale / points**0.5, (4, 1000))
+        scores = -0.5 * ((y - mean[..., None]) / scale) ** 2 - np.log(scale)
+        groups = {
+            "posterior": {"mean": (("chain", "draw"), mean)},
+            "log_likelihood": {"y": (("chain", "draw", "row"), scores)},
+            "observed_data": {"y": ("row", y)},
+        }
+        traces[scale] = xr.DataTree.from_dict({k: xr.Dataset(v) for k, v in groups.items()})
+    return lambda: oc.compare(traces, penalty="loo")
+
+
+@job("rows", 100, 10_000, 100_000)
+def page_and_plots(rows):
+    result = oc.compare(cost_models(rows), draws=1000)
+    return lambda: result.to_html(Path(tempfile.gettempdir()) / "pymc-occam-benchmark.html")
+
+
+@job("rows", 100, 10_000, 100_000)
+def exchange(rows):
+    result = oc.compare(cost_models(rows), draws=1000)
+    return lambda: (oc.from_datatree(result.to_datatree()), result.to_elpd())
+
+
+def measure(name, size):
+    call = JOBS[name][0](size)
+    return timed(call), timed(call), peak_megabytes()
+
+
+def leak():
+    """Kilobytes kept for each further comparison, once caches are warm."""
+    kept = []
+    tracemalloc.start()
+    for _ in range(2):
+        for _ in range(8):
+            oc.compare(cost_models(500), draws=100)
+        gc.collect()
+        kept.append(tracemalloc.get_traced_memory()[0])
+    return (kept[1] - kept[0]) / 8e3
+
+
+def import_seconds():
+    code = "import pymc, time; t = time.time(); import pymc_occam; print(time.time() - t)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+
+
+def main(names):
+    print(f"{'call':20}{'size':>30}{'first s':>9}{'second s':>10}{'peak MB':>9}")
+    for name in [name for name in names if name != "--peers"] or JOBS:
+        for size in JOBS[name][2]:
+            first, second, megabytes = in_new_process(measure, name, size)
+            label = f"{size:,} {JOBS[name][1]}"
+            print(f"{name:20}{label:>30}{first:9.2f}{second:10.2f}{megabytes:9.0f}", flush=True)
+    if not set(names) & set(JOBS):
+        print(f"Importing adds {import_seconds():.2f} s to importing PyMC (target under 0.3)")
+        print(f"Each further comparison keeps {in_new_process(leak):.0f} kB", flush=True)
+    if "--peers" in names:
+        for script in sorted(Path(__file__).parent.glob("*.py")):
+            if script.stem not in ("everything", "harness", "nist"):
+                print(f"\n{script.name}", flush=True)
+                subprocess.run([sys.executable, script], check=False)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
