@@ -30,8 +30,12 @@ with pm.Model(coords={"clinic": clinics}) as partial:
 # The same model, with a baseline fitted to each clinic in place of their distribution.
 none = oc.Candidate(partial, latent=[])
 
-result = oc.compare({"complete": complete, "partial": partial, "none": none}, random_seed=1)
+candidates = {"complete": complete, "partial": partial, "none": none}
+result = oc.compare(candidates, penalty="bic", random_seed=1)
 print(result, end="\n\n")
+
+print("AIC charges each fitted baseline one nat, and so favours the model that knows its clinics:")
+print(result.with_penalty("aic").table[["utility", "log_score", "k"]].round(1), end="\n\n")
 print(result.fits["partial"], end="\n\n")
 
 baselines = result.fits["none"].estimate["baseline"].to_dataframe("no pooling")

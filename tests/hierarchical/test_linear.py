@@ -140,8 +140,8 @@ def test_bambi():
     assert named.log_likelihood == pytest.approx(expected, abs=1e-5)
 
 
-def nested():
-    parent = centred("parent")[np.arange(GROUPS * ITEMS) // ITEMS]
+def nested(parents):
+    parent = parents[np.arange(GROUPS * ITEMS) // ITEMS]
     normal(pm.Normal("child", parent, pm.HalfNormal("sd"))[group * ITEMS + item])
 
 
@@ -159,7 +159,12 @@ STRUCTURES = {
         [SAME_GROUP, SAME_ITEM],
         1,
     ),
-    "nested": (nested, [SAME_GROUP, SAME_GROUP * SAME_ITEM], GROUPS),
+    "nested": (lambda: nested(centred()), [SAME_GROUP, SAME_GROUP * SAME_ITEM], GROUPS),
+    "nested, both spellings": (
+        lambda: nested(pm.HalfNormal("s") * standard()),
+        [SAME_GROUP, SAME_GROUP * SAME_ITEM],
+        GROUPS,
+    ),
     "zero sum": (
         lambda: normal(pm.ZeroSumNormal("u", pm.HalfNormal("sd"), shape=GROUPS)[group]),
         [ZERO_SUM],

@@ -211,6 +211,7 @@ def test_latent_overrides_what_is_found():
     dummies = sm.OLS(y, np.column_stack([x, by_group])).fit().llf
     fixed = fit(lambda: normal((pm.HalfNormal("sd") * standard())[group]), latent=[])
     assert (fixed.log_likelihood, fixed.k) == (pytest.approx(dummies), GROUPS + 2)
+    assert "'z' is fitted as a fixed effect" in fixed.notes[0]
 
     random = sm.MixedLM(y, design, group).fit(reml=False, gtol=1e-8).llf
     named = fit(REFUSED["wide prior, scaled"][0], latent="z")

@@ -19,7 +19,7 @@ def random_design(rng):
 @pytest.mark.parametrize("seed", range(10))
 def test_probing_finds_the_pattern(seed):
     design = random_design(np.random.default_rng(seed))
-    witness = Witness(lambda z: np.tanh(z @ design.T), np.ones(len(design), dtype=bool), 0.02)
+    witness = Witness(lambda z: np.tanh(z @ design.T), 1, np.ones(len(design), dtype=bool), 0.02)
     found = witness.probe(np.full(design.shape[1], 0.01), np.zeros(0))
     np.testing.assert_array_equal(found.toarray(), design != 0)
 

@@ -1,5 +1,6 @@
 """From what the user hands over to a likelihood."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -49,10 +50,17 @@ def read_likelihood(
         raise TypeError(f"Expected a PyMC model, a Bambi model or a Candidate, not {type(model)}.")
 
     snapshot = _pick_outcomes(take_snapshot(model, initvals), candidate)
+    latent, overruled = _latent(snapshot, candidate)
     effects: list[Effect] = []
-    if latent := _latent(snapshot, candidate):
+    if latent:
         snapshot, effects = standardise(snapshot, latent, _starting_point(snapshot))
     given = _read_given(snapshot, effects, candidate, centrings, backend)
+    if overruled:
+        given.notes += (
+            f"Each element of {', '.join(repr(v.name) for v in overruled)} is fitted as a fixed "
+            "effect, as `latent` asks. So this model is scored on the groups it was fitted to, "
+            "and has no prediction for a new one.",
+        )
     return integrate_out(given, effects, _starting_point(snapshot)) if effects else given
 
 
@@ -128,8 +136,8 @@ def _starting_point(snapshot: Snapshot) -> Point:
     )
 
 
-def _latent(snapshot: Snapshot, candidate: Candidate) -> list[Free]:
-    """The variables to integrate out: those that the user names, or else those that are found."""
+def _latent(snapshot: Snapshot, candidate: Candidate) -> tuple[list[Free], list[Free]]:
+    """The variables to integrate out, and any random effects that the user wants fixed."""
     at = _starting_point(snapshot)
     rows, _ = sort_potentials(snapshot.potentials, candidate.potentials or {}, at)
     predictors = [potential.expression for potential in rows]
@@ -137,8 +145,11 @@ def _latent(snapshot: Snapshot, candidate: Candidate) -> list[Free]:
         counts = [x for x in observed.dist.owner.inputs if getattr(x, "dtype", "") == "int64"]
         predictors += [x for x in arguments_of(observed.dist) + counts if not at.is_fixed(x)]
     if candidate.latent is None:
-        return find_latent(snapshot.free, predictors, at)
-    return name_latent(snapshot, candidate.latent, predictors)
+        return find_latent(snapshot.free, predictors, at), []
+    named, found = name_latent(snapshot, candidate.latent, predictors), []
+    with contextlib.suppress(UnsupportedModelError):
+        found = find_latent(snapshot.free, predictors, at)
+    return named, [variable for variable in found if variable not in named]
 
 
 def _refuse_imputed_parents(snapshot: Snapshot, scored: list[Scored]) -> None:

@@ -10,14 +10,12 @@ from pymc_occam.likelihood.marginal.integrator import Integrator
 from pymc_occam.likelihood.marginal.laplace import Laplace
 from pymc_occam.likelihood.marginal.linear import Linear
 from pymc_occam.likelihood.marginal.pattern import Pattern
-from pymc_occam.likelihood.marginal.probing import TOO_DENSE
+from pymc_occam.likelihood.marginal.probing import FEW_COLOURS, MOST_ELEMENTS, TOO_DENSE
 from pymc_occam.likelihood.marginal.quadrature import MOST_EFFECTS, Quadrature
 from pymc_occam.likelihood.sample import Sample
 
 # Laplace's error is estimated effect by effect, which says little if one term holds more.
 _MOST_IN_A_TERM = 16
-# Array elements that one integral may touch, if there are more colours than that.
-_MOST_ELEMENTS = 3e6
 
 
 def choose_integrator(
@@ -31,8 +29,8 @@ def choose_integrator(
     if scale_of is None:
         work = 8 * pairs * integrand.width
     else:
-        work = max(colours * integrand.width, 0 if pattern.dense else pairs * pattern.terms)
-    affordable = colours <= _MOST_IN_A_TERM or work <= _MOST_ELEMENTS
+        work = 0 if pattern.dense else pairs * pattern.terms
+    affordable = colours <= FEW_COLOURS or work <= MOST_ELEMENTS
     if not (affordable and (plan := plan_elimination(pattern))):
         raise UnsupportedModelError(TOO_DENSE)
     if scale_of is not None:

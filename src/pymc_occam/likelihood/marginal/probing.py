@@ -9,7 +9,8 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.protocol import Differentiable
 
-_MOST_COLOURS, _MOST_LINKS = 400, 10_000_000
+# Up to the first number of colours always; up to the second if a pass over them stays this small.
+FEW_COLOURS, _MOST_COLOURS, MOST_ELEMENTS = 16, 400, 3e6
 TOO_DENSE = (
     "too many are tied together, as in a long latent series or a Gaussian process. "
     f"{LOO_REMEDY} Or, if it applies, write a Gaussian process with pm.gp.Marginal, or effects "
@@ -23,6 +24,8 @@ class Witness:
 
     Attributes
     ----------
+    width
+        The size of the largest array that one evaluation makes.
     used
         Mask of the terms that count.
     step
@@ -30,6 +33,7 @@ class Witness:
     """
 
     function: Differentiable
+    width: int
     used: np.ndarray
     step: float
 
@@ -51,7 +55,7 @@ class Witness:
         for shift in reversed(range(max(1, (size - 1).bit_length()))):
             halves = np.arange(size) >> shift
             colours = colour(_incidence(terms, ranges, (len(base), halves[-1] // 2 + 1)))
-            if colours.max() >= _MOST_COLOURS or len(terms) > _MOST_LINKS:
+            if colours.max() >= np.clip(MOST_ELEMENTS / self.width, FEW_COLOURS, _MOST_COLOURS):
                 raise UnsupportedModelError(TOO_DENSE)
             trials = 2 * colours[halves // 2] + halves % 2
             moved = (values(z + moves * (trials == i)) for i in range(2 * colours.max() + 2))

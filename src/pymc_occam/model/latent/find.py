@@ -14,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.model import names
-from pymc_occam.model.graphs import flatten, op_of, sources
+from pymc_occam.model.graphs import arguments_of, flatten, op_of, sources
 from pymc_occam.model.latent.families import is_standard, spread_arguments
 from pymc_occam.model.latent.products import Product, ProductFinder
 from pymc_occam.model.numeric import Program
@@ -68,15 +68,20 @@ class _Reading:
             reached.update(self.parents[variable] if variable in reached else ())
         self.free = [variable for variable in free if variable in reached]
 
-        finder = ProductFinder(self.free, predictors, at)
+        priors = [x for v in self.free if self.parents[v] for x in arguments_of(v.dist)]
+        finder = ProductFinder(self.free, predictors + priors, at)
         self.products = {
             v: list(finder.products(v))
             for v in self.free
             if finder.multiplies(v) and not self.parents[v] and self._could_be_scaled(v)
         }
+        self.exposed, self.in_priors = self._unscaled(predictors), self._unscaled(priors)
+
+    def _unscaled(self, expressions: list[Variable]) -> set[Free]:
+        """The variables that reach the expressions other than through a product with a scale."""
         blocked = [product.output for found in self.products.values() for product in found]
-        unscaled = set(ancestors(predictors, blockers=blocked)) & sources(predictors)
-        self.exposed = {variable for variable in self.free if variable.value in unscaled}
+        reached = set(ancestors(expressions, blockers=blocked)) & sources(expressions)
+        return {variable for variable in self.free if variable.value in reached}
 
     def latent(self) -> list[Free]:
         roles = {variable: self._role(variable) for variable in self.free}
@@ -111,10 +116,13 @@ class _Reading:
         if single:
             # A loading on other effects is multiplied by their scale too.
             alone = all(other.start.size == 1 for product in scaled for other in product.others)
-            shared = alone and any(self._governed(scale) > 1 for scale in hyper)
+            siblings = [v for v in self.products if not self._scales(v).isdisjoint(hyper)]
+            shared = alone and len(siblings) > 1
             return _Role.RANDOM if shared else _Role.FIXED
-        if hyper:
-            return _Role.RANDOM if standard else _Role.UNCLEAR
+        if hyper and standard:
+            return _Role.RANDOM
+        if not self.in_priors.issuperset(hyper):
+            return _Role.UNCLEAR
         if standard and any((p.scales | p.loadings) - self.exposed for p in products):
             return _Role.UNCLEAR
         return self._under_shared_scale(variable) if standard and scaled else _Role.FIXED

@@ -58,7 +58,8 @@ def integrate_out(given: GraphLikelihood, effects: list[Effect], at: Point) -> M
     watched = function
     if not all(part.dist is None or is_plain(part.dist) for part in given.scored):
         watched = given.function(flatten([_with_arguments(p, at) for p in given.scored] + ratios))
-    witness = Witness(watched, np.append(scored, densities), LONG_STEP if linear else 0.02)
+    used = np.append(scored, densities)
+    witness = Witness(watched, function.width, used, LONG_STEP if linear else 0.02)
 
     size = constraints.shape[1]
     unsquared = np.zeros(given.space.size - size, dtype=bool)
