@@ -1,6 +1,6 @@
 """NML and FIA beside the alternatives. Name some jobs to run only those.
 
-python benchmarks/nml.py [tree fia multinomial large]
+python benchmarks/nml.py [large tree fia multinomial]
 """
 
 import sys
@@ -139,5 +139,6 @@ def large():
 
 
 if __name__ == "__main__":
-    for job in sys.argv[1:] or ("tree", "fia", "multinomial", "large"):
+    # A new process starts from its parent's peak memory, so the large jobs go first.
+    for job in sys.argv[1:] or ("large", "tree", "fia", "multinomial"):
         globals()[job]()

@@ -11,10 +11,11 @@ from pymc_occam.nml.experiment import Experiment
 from pymc_occam.nml.proposal import Mixture, effective_size, fit_mixture, tempered
 
 MOST_POINTS = 1 << 24
-_REPLICATES = 16
+_REPLICATES = 32
 _MOST_ROUNDS = 20
 _POINTS_AT_ONCE = 1 << 14
 _BITS = 30
+_MOST_WORK = 2e10
 # While it costs little, the error is made smaller than was asked.
 _SMALL_ERROR, _CHEAP_WORK = 0.003, 2e7
 
@@ -31,7 +32,8 @@ def integrate(
     """The log of an integral over z, and its standard error from independent randomisations."""
     from scipy.stats import qmc
 
-    names, cheap = experiment.names, _CHEAP_WORK / (experiment.likelihood.width * experiment.size)
+    names, cost = experiment.names, experiment.likelihood.width * experiment.size
+    most = int(np.clip(_MOST_WORK / cost, 1 << 15, MOST_POINTS))
     proposal, size = _adapt(log_integrand, opening, rng, names), opening.centres.shape[1]
     parts = len(proposal.shares)
     # Whole shares of 64 points keep the pooled sample a draw from exactly this mixture.
@@ -40,8 +42,8 @@ def integrate(
     engines = [qmc.Sobol(size + 1, bits=_BITS, rng=rng) for _ in range(parts)]
     shifts = rng.integers(1 << _BITS, size=(parts, _REPLICATES, 1, size + 1))
     sums, largest, done = np.full(_REPLICATES, -np.inf), -np.inf, 0
-    wanted = 8
-    while wanted * quotas.sum() * _REPLICATES <= MOST_POINTS:
+    wanted, before = 2, np.inf
+    while wanted * quotas.sum() * _REPLICATES <= most:
         step = min(wanted - done, max(1, _POINTS_AT_ONCE // (64 * _REPLICATES)))
         cubes = [_next_points(*pair) for pair in zip(engines, step * quotas, shifts, strict=True)]
         z = np.concatenate([_placed(proposal, *pair) for pair in enumerate(cubes)], axis=1)
@@ -52,16 +54,18 @@ def integrate(
         if done < wanted:
             continue
         total = logsumexp(sums)
-        error = float(np.std(softmax(sums), ddof=1) * np.sqrt(_REPLICATES))
+        spread = float(np.std(softmax(sums), ddof=1) * np.sqrt(_REPLICATES))
+        # Stopping at the first small spread would favour the ones that are small by chance.
+        error, before = max(spread, before / 1.6), spread
         points = done * quotas.sum() * _REPLICATES
-        goal = min(mcse, _SMALL_ERROR) if points < cheap else mcse
+        goal = min(mcse, _SMALL_ERROR) if points * cost < _CHEAP_WORK else mcse
         if error <= goal and largest - total < np.log(min(goal, 0.02) / 3):
             return float(total - np.log(points)), error
-        if error / mcse * points > 4 * MOST_POINTS:
+        if spread / mcse * points > most or (spread / mcse) ** 2 * points > 50 * most:
             break
         wanted *= 2
     raise FitError(
-        f"The integral over {names} would not reach an error of {mcse:g} within {MOST_POINTS:,} "
+        f"The integral over {names} would not reach an error of {mcse:g} within {most:,} "
         'points. Ask oc.complexity for a larger `mcse`, narrow their range, or use penalty="nml".'
     )
 
