@@ -95,6 +95,9 @@ def test_a_constraint_may_or_may_not_close_the_way_to_infinity():
     ("declare", "cause"),
     [
         (lambda: on(Normal, 1 / Uniform("a", -1, 2), 1), "neither finite nor infinite"),
+        (lambda: on(pm.Truncated, pm.Laplace.dist(Normal("a"), 1), 0, 11), "neither"),
+        (lambda: on(pm.Censored, Normal.dist(0, Half("s")), 0, 11), "neither"),
+        (lambda: counted(pm.HurdleNegativeBinomial, 0.5, Uniform("m", 1, 9), Half("a")), "neither"),
         (lambda: on(pm.CustomDist, Uniform("a"), logp=lambda y, a: -abs(y - a)), "custom"),
         (lambda: on(pm.AR, Uniform("r", shape=1), init_dist=Normal.dist()), "series"),
         (lambda: on(Normal, pm.DiscreteUniform("d", 0, 3), 1), "'d' is discrete"),
@@ -153,6 +156,7 @@ def test_luckiness_that_is_finite(name):
     [
         lambda: counted(pm.Poisson, pt.exp(pm.Laplace("a", 0, 5))),
         lambda: on(Normal, Normal("m"), pm.Gamma("s", 2, 1)),
+        lambda: counted(pm.Poisson, 1 / pm.Gamma("wait", 1.2, 1)),
         lambda: on(Normal, Normal("m"), pt.exp(pm.Cauchy("s", 0, 1))),
     ],
 )

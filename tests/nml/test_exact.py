@@ -150,6 +150,16 @@ def test_bambi():
     assert result.value == pytest.approx(4.988387, abs=1e-6)
 
 
+def test_pymc_dims():
+    import pymc.dims as pmd
+
+    with pm.Model(coords={"group": range(3), "row": range(20)}) as model:
+        dims = ("group", "row")
+        y = pmd.as_xtensor(np.ones((3, 20), dtype=int), dims=dims)
+        pmd.Poisson("y", pmd.Uniform("rate", 0, 10, dims="group"), observed=y, dims=dims)
+    assert exact(model) == 3 * 2.494620
+
+
 def test_bounded_families():
     y, uniform = np.arange(1.0, 21), pm.Uniform
     mean = np.log(1 + 3 * np.sqrt(5 / (2 * np.pi)) / 2)

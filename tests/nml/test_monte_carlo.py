@@ -95,6 +95,15 @@ def test_an_ordinal_model_with_no_covariate_is_a_free_multinomial():
     check(model, logsumexp([stats.multinomial.logpmf(c, 6, np.divide(c, 6)) for c in counts]))
 
 
+def test_latent_classes_whose_labels_switch():
+    with pm.Model() as model:
+        classes = pm.Binomial.dist(3, Uniform("p", shape=2))
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), classes, observed=[0, 1, 3, 3])
+    w, a, b = np.reshape(np.meshgrid(*[np.linspace(0, 1, 37)] * 3), (3, -1, 1))
+    row = w * stats.binom.pmf(np.arange(4), 3, a) + (1 - w) * stats.binom.pmf(np.arange(4), 3, b)
+    check(model, brute_force([row] * 4))
+
+
 def test_an_outcome_that_depends_on_another():
     with pm.Model() as model:
         first = pm.Bernoulli("first", Uniform("p"), observed=[0, 1, 1])
@@ -111,6 +120,12 @@ def test_bounded_families():
     check(lambda: pm.Exponential("y", Uniform("m", 0.1, 10), observed=y[:10]), 1.911249)
     check(lambda: Uniform("y", 0, Uniform("top", 1, 20), observed=Y5), np.log1p(5 * np.log(20)))
     check(lambda: pm.Laplace("y", Uniform("m", 0, 6), 1, observed=[1.0]), np.log(4))
+
+
+def test_a_density_between_two_limits():
+    # Censoring beyond the range of the mean loses nothing of the normaliser.
+    base = lambda: Normal.dist(Uniform("m", 1, 3), 1)  # noqa: E731
+    check(lambda: pm.Censored("y", base(), 0, 4, observed=[2.5]), np.log1p(2 / np.sqrt(2 * np.pi)))
 
 
 def test_a_bounded_geometric():

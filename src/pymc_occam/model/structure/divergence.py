@@ -8,6 +8,7 @@ from pytensor.graph import Variable
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.space import ParameterSpace
 from pymc_occam.model.graphs import sources
+from pymc_occam.model.structure.families import OPAQUE
 from pymc_occam.model.structure.growth import Growth
 from pymc_occam.model.structure.priors import Prior
 from pymc_occam.model.structure.ranges import Argument, Path, Ranges
@@ -113,6 +114,8 @@ def _story(path: Path, space: ParameterSpace) -> str:
 
 def _doubt(argument: Argument, side: int) -> str:
     role = argument.role
+    if role.name == OPAQUE.name:
+        return f"the {role.name} of {argument.outcome!r} is not fixed"
     return f"the {role.name} of {argument.outcome!r} may reach {role.limits[side]:g}"
 
 

@@ -16,6 +16,8 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.scalar.math import Sigmoid
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_occam.model import names
 from pymc_occam.model.graphs import argument_of, op_of, peel
@@ -75,7 +77,8 @@ MEAN = Role("mean", _RAY, (End.VOID, End.RIGHT))
 _TAIL = Role("tail index", _RAY, (End.POINT, End.SAFE))
 _FREE = Role("shape", _LINE, (End.SAFE, End.SAFE))
 _WEIGHT = Role("weight", _RAY, (End.VOID, End.SAFE))
-_OPAQUE = Role("shape", _LINE, (End.UNKNOWN, End.UNKNOWN))
+_DISPERSION = replace(_WEIGHT, name="dispersion")
+OPAQUE = Role("covariance or atom", _LINE, (End.UNKNOWN, End.UNKNOWN))
 
 _LOCATION_SCALE = ("Normal", "LogNormal", "Laplace", "Logistic", "Cauchy", "Gumbel", "Moyal")
 _ROLES: dict[str, tuple[Role, ...]] = dict.fromkeys(_LOCATION_SCALE, (LOCATION, SCALE)) | {
@@ -97,10 +100,10 @@ _ROLES: dict[str, tuple[Role, ...]] = dict.fromkeys(_LOCATION_SCALE, (LOCATION, 
     "Uniform": (LOCATION, SCALE),
     "Poisson": (MEAN,),
     "Geometric": (Role("probability", _RAY, (End.RIGHT, End.VOID)),),
-    "NegativeBinomial": (MEAN, replace(_WEIGHT, name="dispersion")),
-    "MvNormal": (LOCATION, SCALE, _OPAQUE),
+    "NegativeBinomial": (MEAN, _DISPERSION),
+    "MvNormal": (LOCATION, SCALE, OPAQUE),
     "TruncatedNormal": (LOCATION, SCALE),
-    "DiracDelta": (_OPAQUE,),
+    "DiracDelta": (OPAQUE,),
 }
 _ON_A_RAY = {"LogNormal", "HalfStudentT", "HalfNormal", "HalfCauchy", "Exponential", "Gamma"}
 _ON_A_RAY |= {"InverseGamma", "Weibull", "Pareto", "Wald"}
@@ -120,6 +123,20 @@ def parameters_of(dist: Variable) -> list[Variable]:
     return list(dist.owner.op.dist_params(dist.owner))
 
 
+def untransposed(dist: Variable) -> Variable:
+    """The distribution with any transposition by `pymc.dims` moved onto its arguments."""
+    shuffle = dist.owner.op
+    if not (isinstance(shuffle, DimShuffle) and shuffle.is_transpose):
+        return dist
+    node, order = dist.owner.inputs[0].owner, list(shuffle.new_order)
+    if not isinstance(node.op, RandomVariable) or node.op.ndim_supp:
+        return dist
+    rng, size, *arguments = node.inputs
+    size = size[order] if isinstance(size.type, pt.TensorType) else size
+    moved = (x.dimshuffle(*order, *range(len(order), x.ndim)) for x in arguments)
+    return node.op.make_node(rng, size, *moved).outputs[1]
+
+
 def uncut(dist: Variable) -> tuple[Variable, Variable, Variable] | None:
     """The distribution under a truncation or a censoring, and the two limits."""
     op, inputs = dist.owner.op, dist.owner.inputs
@@ -135,7 +152,7 @@ def is_mixture(dist: Variable) -> bool:
 
 
 def count_range(dist: Variable, fixed: Fixed) -> tuple[np.ndarray, np.ndarray]:
-    """Fixed bounds on a discrete variable's values, infinite where there are none."""
+    """Fixed bounds on a count's values, infinite where there are none or it is no count."""
     family, everything = family_of(dist), (np.array(-np.inf), np.array(np.inf))
 
     def limit(x: Variable, otherwise: np.ndarray) -> np.ndarray:
@@ -144,6 +161,8 @@ def count_range(dist: Variable, fixed: Fixed) -> tuple[np.ndarray, np.ndarray]:
 
     if cut := uncut(dist):
         (low, high), limits = count_range(cut[0], fixed), map(limit, cut[1:], everything)
+        if np.isinf(low).any():
+            return everything
         return np.maximum(low, np.ceil(next(limits))), np.minimum(high, np.floor(next(limits)))
     if is_mixture(dist):
         lows, highs = zip(*(count_range(x, fixed) for x in dist.owner.inputs[2:]), strict=True)
@@ -233,7 +252,9 @@ def _cut(piece: Piece, lower: np.ndarray | None, upper: np.ndarray | None) -> Pi
     }
 
     def narrowed(role: Role) -> Role:
-        low, high = (end if open_side.get(end, True) else End.UNKNOWN for end in role.ends)
+        # Where these take almost all the mass out of range, what is left can run off or gather.
+        kept = {End.VOID: role is not _DISPERSION, End.SAFE: role is not _FREE} | open_side
+        low, high = (end if kept.get(end) else End.UNKNOWN for end in role.ends)
         return replace(role, ends=(low, high))
 
     arguments = tuple((x, narrowed(role)) for x, role in piece.arguments)

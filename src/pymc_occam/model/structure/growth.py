@@ -85,10 +85,10 @@ class Growth:
         """
         x, exponent = self._monomial(expression)
         role = argument.role
-        if x not in self.priors or role.ends == (End.POINT, End.POINT):
+        if x not in self.priors or role.name not in ("scale", "probability"):
             return False
         prior, towards_zero = self.priors[x], (exponent > 0) == (role.limits[side] == 0)
-        others = [pair for pair in self._siblings(argument) if pair[1] in self.graph.varying]
+        others = self._others(argument)
         if any(other.role is not LOCATION or y not in self.affine for other, y in others):
             return False
         if others and role is not SCALE:
@@ -121,11 +121,15 @@ class Growth:
     def _stands_apart(self, argument: Argument, expression: Variable) -> bool:
         """Whether the piece's other arguments rest on other variables, so that the sums factor."""
         own = sources([expression]) & self.priors.keys()
-        return all(own.isdisjoint(sources([y])) for _, y in self._siblings(argument))
+        return all(
+            own.isdisjoint(sources([y]))
+            for a, y in self._others(argument)
+            if a.piece is argument.piece
+        )
 
-    def _siblings(self, argument: Argument) -> list[tuple[Argument, Variable]]:
+    def _others(self, argument: Argument) -> list[tuple[Argument, Variable]]:
         pairs = zip(self.ranges.arguments, self.ranges.expressions, strict=True)
-        return [(a, y) for a, y in pairs if a.piece is argument.piece and a is not argument]
+        return [(a, y) for a, y in pairs if a is not argument and y in self.graph.varying]
 
     def _falls(self, x: Variable, tail: Tail) -> bool:
         """Whether every unbounded variable in an expression has at least this light a tail."""

@@ -14,14 +14,14 @@ _FAR = 2.0**200
 
 
 def read_affine(
-    expression: Variable, point: tuple[Variable, np.ndarray], index: np.ndarray
+    expression: Variable, point: tuple[Variable, np.ndarray], index: np.ndarray, columns: np.ndarray
 ) -> Linear | None:
-    """The form of the elements at some flat positions, if the expression is affine."""
+    """The form of the elements at some flat positions in some coordinates, if it is affine."""
     theta, size = point[0], len(point[1])
     varies = expression in dependents([expression], [theta])
     if varies and expression not in affine_variables([expression], [theta]):
         return None
-    if size * len(index) > _MOST_ENTRIES:
+    if len(columns) * len(index) > _MOST_ENTRIES:
         return None
     program = Program(dict([point]), [expression])
 
@@ -31,7 +31,8 @@ def read_affine(
         return np.broadcast_to(picked, (len(points), len(index)))
 
     offset, step = at(np.zeros((1, size))), max(1, (1 << 20) // program.width)
-    blocks = (_FAR * np.eye(min(step, size - first), size, first) for first in range(0, size, step))
+    parts = (columns[first : first + step, None] for first in range(0, len(columns), step))
+    blocks = (_FAR * (part == np.arange(size)) for part in parts)
     return Linear(np.vstack([(at(block) - offset) / _FAR for block in blocks]).T, offset[0])
 
 
@@ -45,7 +46,8 @@ def read_linear(
     inner = inner if exponent is None else exponent
     [shape] = Program(dict([point]), [inner]).shapes
     positions = np.arange(int(np.prod(shape))).reshape(shape)
-    found = read_affine(inner, point, np.broadcast_to(positions, rows.shape)[rows])
+    index = np.broadcast_to(positions, rows.shape)[rows]
+    found = read_affine(inner, point, index, np.arange(len(point[1])))
     if found is None or (inverse is None and exponent is None):
         return found
     if exponent is None:

@@ -12,7 +12,7 @@ from pymc_occam.likelihood.space import ParameterSpace
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.parameters import Layout
 from pymc_occam.model.structure.elements import Elements
-from pymc_occam.model.structure.families import End, Piece, Role
+from pymc_occam.model.structure.families import OPAQUE, End, Piece, Role
 from pymc_occam.model.structure.intervals import NEGLIGIBLE, Intervals
 
 _SHARES_LEFT = np.array([1.0, 1e-3, 1e-6, 1e-9])
@@ -94,7 +94,7 @@ class Ranges:
             and not end.harmless
             and (
                 argument.reaches(argument.by_row(self.bounds(expression))[side], side).any()
-                or (argument.role.ends == (End.UNKNOWN, End.UNKNOWN) and not argument.piece.cut)
+                or argument.role.name == OPAQUE.name
             )
         ]
 

@@ -39,6 +39,7 @@ class GraphStructure:
         self.values = [part.value for part in likelihood.scored]
         self.outcomes, self.dists = likelihood.sample.outcomes, [p.dist for p in likelihood.scored]
         self._refuse_what_has_no_sample_space()
+        self.dists = [families.untransposed(dist) for dist in self.dists]
         self.graphs = self.layout.bind(self.dists) + [m for x in self._limits.values() for m in x]
         self._refuse_dependence()
         self.shareable = is_transparent(self.graphs)

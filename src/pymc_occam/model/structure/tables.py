@@ -47,6 +47,7 @@ class TableReader:
         self, likelihood: "GraphLikelihood", cells: list[Cells], limits: dict[str, list[Variable]]
     ) -> None:
         layout, self.space = likelihood.layout, likelihood.space
+        self.smooth = likelihood.smooth
         self.cells, self.limits, self.point = cells, limits, (layout.theta, self.space.start)
         simplexes = [layout.values[p.variable.value] for p in layout.parameters if _simplex(p)]
         expressions = layout.bind([part.expression for part in cells])
@@ -154,7 +155,7 @@ class TableReader:
     ) -> Table:
         # The groups are already in the order of their outcomes.
         owners = self.groups.outcome[groups]
-        parts = [self._part(i, groups[owners == i]) for i in np.unique(owners)]
+        parts = [self._part(i, groups[owners == i], coordinates) for i in np.unique(owners)]
         logs, margins, logits, kept = zip(*parts, strict=True)
         margins = [m for found in (*margins, *self.limits.values()) for m in found]
         theta, start = self.point
@@ -167,7 +168,7 @@ class TableReader:
 
         linear = None
         if all(logits):
-            matrix = np.vstack([form.matrix[:, coordinates] for form in logits])
+            matrix = np.vstack([form.matrix for form in logits])
             linear = Linear(matrix, np.concatenate([form.offset for form in logits]))
         log_p, possible = function(list(logs)), np.concatenate(kept)
         plain = self._free(groups, coordinates)
@@ -178,13 +179,13 @@ class TableReader:
             plain.counts[possible],
             log_p,
             Walls(function(margins), (), tuple(self.limits)) if margins else None,
-            smooth=next(kinks(log_p.expression, [own]), None) is None,
+            smooth=self.smooth or next(kinks(log_p.expression, [own]), None) is None,
             logits=linear,
             signature=signature,
         )
 
     def _part(
-        self, outcome: int, groups: np.ndarray
+        self, outcome: int, groups: np.ndarray, coordinates: np.ndarray
     ) -> tuple[Variable, list[Variable], Linear | None, np.ndarray]:
         """One outcome's log-probabilities, margins and logits, and the mask of possible cells."""
         cells, expression = self.cells[outcome], self.expressions[outcome]
@@ -199,7 +200,7 @@ class TableReader:
         x = x.astype("float64")
         match cells.form:
             case "logit":
-                form = read_affine(expression, self.point, np.repeat(index, 2))
+                form = read_affine(expression, self.point, np.repeat(index, 2), coordinates)
                 success = np.arange(2 * len(index)) % 2 == 0
                 form = form and Linear(form.matrix * success[:, None], form.offset * success)
                 return pt.stack([-pt.softplus(-x), -pt.softplus(x)], 1).ravel(), [], form, possible
@@ -208,7 +209,7 @@ class TableReader:
                 return check_parameters(logs, x >= 0, x <= 1), [x, 1 - x], None, possible
             case "softmax":
                 logs = pt.special.log_softmax(x.reshape((len(lines), sizes[0])), axis=-1).ravel()
-                return logs, [], read_affine(expression, self.point, index), possible
+                return logs, [], read_affine(expression, self.point, index, coordinates), possible
             case "probabilities":
                 return check_parameters(pt.log(x), x >= 0), [x], None, possible
         return x, [], None, possible
