@@ -1,6 +1,8 @@
 """Quadrature and Laplace's approximation, against closed forms and direct computation."""
 
+import bambi as bmb
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -31,6 +33,7 @@ from hierarchical.grouped import (
 )
 from scipy import linalg, special, stats
 
+import pymc_occam as oc
 from pymc_occam.model.read import read_likelihood
 
 GRID = np.linspace(-8, 8, 401)
@@ -41,12 +44,24 @@ def binomial_rows(eta):
     return stats.binom.logpmf(hits, 3, special.expit(eta))
 
 
-@pytest.mark.parametrize("effects", [centred, lambda: pm.HalfNormal("sd") * standard()])
-def test_binomial_intercepts(effects):
+def by_bambi():
+    data = pd.DataFrame({"hits": hits, "trials": 3, "x": x, "g": group.astype(str)})
+    return bmb.Model("p(hits, trials) ~ x + (1 | g)", data, family="binomial")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: build(lambda: binomial(centred()[group])),
+        lambda: build(lambda: binomial((pm.HalfNormal("sd") * standard())[group])),
+        by_bambi,
+    ],
+)
+def test_binomial_intercepts(model):
     def direct(p):
         return on_grid(binomial_rows(design @ p[:2] + p[2] * GRID[:, None]), LOG_MASSES).sum()
 
-    found = fit(lambda: binomial(effects()[group]))
+    found = oc.fit(model())
     assert found.log_likelihood == pytest.approx(supremum(direct, [0, 0, 1]), abs=1e-4)
     assert (found.k, found.n, found.status) == (3, 3 * ROWS, "ok")
     assert "Gauss-Hermite" in found.notes[0]
@@ -147,6 +162,19 @@ def test_dirichlet_effects_are_the_dirichlet_multinomial():
         lambda p: stats.dirichlet_multinomial.logpmf(table, np.exp(p), 12).sum(), [0, 0, 0]
     )
     assert fit(declare).log_likelihood == pytest.approx(expected, abs=1e-3)
+
+
+def test_multivariate_t_effects():
+    found = fit(
+        lambda: normal(
+            sloped(pm.MvStudentT("u", 4, mu=np.zeros(2), chol=cholesky(), shape=(GROUPS, 2)))
+        )
+    )
+    (a, b, c), beta, sigma = (found.estimate[name].values for name in ("L", "beta", "sigma"))
+    z = np.stack(np.meshgrid(GRID[::3], GRID[::3]), axis=-1).reshape(-1, 2)
+    mean = design @ beta + a * z[:, :1] + (b * z[:, :1] + c * z[:, 1:]) * x
+    masses = stats.multivariate_t(np.zeros(2), df=4).logpdf(z) + 2 * np.log(GRID[3] - GRID[0])
+    assert np.abs(found.pointwise - on_grid(stats.norm.logpdf(y, mean, sigma), masses)).sum() < 1e-3
 
 
 def test_a_hurdles_zeros_stay_in_their_groups():

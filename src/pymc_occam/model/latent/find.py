@@ -16,7 +16,7 @@ from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.model import names
 from pymc_occam.model.graphs import arguments_of, flatten, op_of, sources
 from pymc_occam.model.latent.families import is_standard, spread_arguments
-from pymc_occam.model.latent.products import Product, ProductFinder
+from pymc_occam.model.latent.products import ProductFinder
 from pymc_occam.model.numeric import Program
 from pymc_occam.model.outcomes import Point
 from pymc_occam.model.snapshot import Free, Snapshot
@@ -184,7 +184,7 @@ class _Reading:
                     "under a horseshoe prior, and that cannot be integrated out reliably. "
                     f"{LOO_REMEDY} For fixed effects, pass Candidate(model, latent=[])."
                 )
-        products: list[Product] = self.products.get(variable, [])
+        products = self.products.get(variable, [])
         inner = scales.union(*(product.others for product in products if product.scales))
         if deeper := [v.name for v in latent if v in inner]:
             raise UnsupportedModelError(
