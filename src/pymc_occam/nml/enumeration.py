@@ -16,9 +16,9 @@ from pymc_occam.nml.suprema import best_of, climb_from, further_start, possible_
 from pymc_occam.runtime import Runner
 
 _MOST_ENTRIES = 40_000_000
-_SETS_AT_ONCE = 4096
+_SETS_AT_ONCE = 10_000
 _MOST_STARTS = 24
-_ACCURACY = 1e-7
+_ACCURACY, _TOLERANCE = 1e-7, 1e-9
 
 
 def list_data_sets(table: Table, most: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -73,7 +73,7 @@ def _sum_batch(
     """Add starts until three in a row change nothing."""
     sets, log_ways, rng = DataSets(batch[0]), batch[1], np.random.default_rng(0)
     start = best_of(experiment, possible_draws(experiment, proposal, 256, rng)[0], sets)
-    values, unsettled = climb_from(experiment, start, sets, 1e-10)
+    values, unsettled = climb_from(experiment, start, sets, _TOLERANCE)
     quiet = 3 if experiment.unimodal else 0
     for turn in range(_MOST_STARTS):
         total = logsumexp(values + log_ways)
@@ -84,7 +84,7 @@ def _sum_batch(
         # What is this far below the others cannot matter, even if its maximum was missed.
         matter = np.flatnonzero(~(values + log_ways < total - 40) | np.isinf(values))
         start = further_start(experiment, proposal, sets[matter], turn, rng)
-        other, gains = climb_from(experiment, start, sets[matter], 1e-10)
+        other, gains = climb_from(experiment, start, sets[matter], _TOLERANCE)
         unsettled[matter] = np.where(other > values[matter], gains, unsettled[matter])
         values[matter] = np.maximum(values[matter], other)
         quiet = min(quiet + 1, 3) if logsumexp(values + log_ways) - total < _ACCURACY else 0

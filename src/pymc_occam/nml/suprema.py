@@ -7,7 +7,7 @@ from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.nml.experiment import DataSets, Experiment
 from pymc_occam.nml.proposal import Mixture
 
-_MOST_RESUMPTIONS = 4
+_MOST_RESUMPTIONS = 8
 
 
 def possible_draws(
@@ -53,7 +53,7 @@ def climb_from(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The value reached from each start, and the last gain of any ascent that never settled."""
     concave = experiment.unimodal and not experiment.warp.bounded.any()
-    settings = Settings(tolerance=tolerance, passes=200, verify=not concave)
+    settings = Settings(tolerance=tolerance, passes=80, verify=not concave)
     found = experiment.climb(experiment.warp.inside(z), sets, settings)
     theta, values = found.theta, np.nan_to_num(found.value, nan=-np.inf, neginf=-np.inf)
     gains = np.zeros(len(sets))
@@ -65,5 +65,5 @@ def climb_from(
         gain = np.fmax(again.value - values[going], 0.0)
         theta[going], values[going] = again.theta, values[going] + gain
         gains[going] = np.where(again.converged, 0.0, gain)
-        going = going[gains[going] > 10 * tolerance]
+        going = going[gains[going] > max(10 * tolerance, 1e-7)]
     return values, gains
