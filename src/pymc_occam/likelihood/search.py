@@ -13,10 +13,10 @@ from pymc_occam.likelihood.rounding import rounding_error
 from pymc_occam.likelihood.starts import finite_start, first_ascents, other_starts
 
 # Array elements that the extra starts may touch in one pass of the ascent.
-_BUDGET = 600_000
+_BUDGET = 150_000
 _MOST_ROUNDS = 8
 _SAME_HEIGHT = 1e-6
-_EXPLORING = Settings(passes=150)
+_SETTING_OUT, _EXPLORING = Settings(passes=40), Settings(passes=120)
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,12 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
     ends = _Ends(likelihood, first_ascents(likelihood, start))
     if space.continuous.any() and not (likelihood.unimodal and ends.found.converged.all()):
         count = int(np.clip(_BUDGET // (likelihood.width * (space.size + 5)), 2, 18))
+        count = max(count, 4) if likelihood.width * space.size < 10 * _BUDGET else count
         count = max(count, 9) if likelihood.mixes else count
         for round_ in range(_MOST_ROUNDS):
             record = ends.heights.max()
             starts = other_starts(likelihood, start, ends.best, count, 32 if round_ else 2, rng)
-            ends.add(maximise(likelihood, starts, settings=_EXPLORING))
+            ends.add(_explore(likelihood, starts))
             level, lower = ends.tally()
             unbeaten = ends.heights.max() < record + _SAME_HEIGHT
             if (level > 1 and not lower) or (round_ and unbeaten and level > 2):
@@ -63,6 +64,21 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
     level, lower = ends.tally()
     searched = space.continuous.any() and not space.choices
     return Summit(ends.best, ends.unbounded, lonely=searched and level < 2 and lower > 0)
+
+
+def _explore(likelihood: Likelihood, starts: np.ndarray) -> Maxima:
+    """A short ascent from each start; of those that do not finish, only the highest go on."""
+    found = maximise(likelihood, starts, settings=_SETTING_OUT)
+    heights = np.where(singularities.singular(likelihood, found), -np.inf, found.value)
+    slow = np.flatnonzero(~found.converged & np.isfinite(heights))
+    # Where most have finished, a straggler below them all is lost on a plateau.
+    if found.converged.mean() > 0.5:
+        slow = slow[heights[slow] > heights[found.converged].min() - 1]
+    slow = slow[np.argsort(-heights[slow])[: max(2, len(starts) // 2)]]
+    if not slow.size:
+        return found
+    further = maximise(likelihood, found.theta[slow], settings=_EXPLORING)
+    return found[np.setdiff1d(np.arange(len(starts)), slow)] + further
 
 
 class _Ends:

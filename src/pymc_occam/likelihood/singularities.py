@@ -33,11 +33,17 @@ def can_collapse(likelihood: Likelihood, theta: np.ndarray) -> bool:
     chosen = usable[[np.argmax(terms), np.argmin(terms)]]
     weights = np.tile(counts, (2, 1))
     weights[[0, 1], chosen] = 30 * counts.sum()
-    starts = np.tile(theta, (2, 1))
-    pulled = maximise(likelihood, starts, weights=weights, settings=Settings(passes=150))
     # That weight would narrow a shared scale by the root of 31, or 1.7 nats a dimension.
     limit = terms.max() + 3 + 2 * len(likelihood.sample.values) / len(counts)
-    return bool((likelihood.terms(pulled.theta)[[0, 1], chosen] > limit).any())
+    points = np.tile(theta, (2, 1))
+    for _ in range(6):
+        pulled = maximise(likelihood, points, weights=weights, settings=Settings(1e-4, passes=25))
+        points = pulled.theta
+        if (likelihood.terms(points)[[0, 1], chosen] > limit).any():
+            return True
+        if pulled.converged.all():
+            break
+    return False
 
 
 def explain_unbounded(likelihood: Likelihood, found: Maxima) -> str:

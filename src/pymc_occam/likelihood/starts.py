@@ -1,6 +1,7 @@
 """Where to start ascents. Most starts are scaled by the data, so the priors barely matter."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def other_starts(
     count = max(2, count - len(informed))
     fitted, drawn = count // 4, (count + 2) // 3
     near = scatter(likelihood, best, rng.choice([0.3, 1.0, 2.0, 5.0], count - drawn), rng)
-    if fitted:
+    if fitted and likelihood.space.size <= 30:
         near[:fitted] = _fitted_to_few(likelihood, near[:fitted], rng)
     return np.vstack([informed, near, _from_priors(likelihood, start, best, drawn, screening, rng)])
 
@@ -93,7 +94,7 @@ def _fitted_to_few(
     for member, row in enumerate(weights):
         pool = order[: max(1, np.count_nonzero(counts) // (1 if member % 2 else 4))]
         row[rng.choice(pool, likelihood.space.size + 1)] = 1.0
-    return maximise(likelihood, starts, weights=weights, settings=ROUGHLY).theta
+    return maximise(likelihood, starts, weights=weights, settings=replace(ROUGHLY, passes=25)).theta
 
 
 def _from_priors(

@@ -1,41 +1,55 @@
-"""Recognises generalised linear models, whose likelihoods have one maximum."""
+"""Recognises the regressions whose likelihoods have only one maximum."""
 
 import pytensor.scalar as ps
+from pytensor.graph import Variable
 from pytensor.scalar.math import Sigmoid
-from pytensor.tensor.random.basic import BernoulliRV, BinomialRV, NormalRV, PoissonRV
+from pytensor.tensor.random import basic as families
 
-from pymc_occam.model.graphs import affine_variables, dependents, peel, without_link
+from pymc_occam.model.graphs import affine_variables, dependents, op_of, peel, without_link
 from pymc_occam.model.outcomes import Scored
 from pymc_occam.model.parameters import Layout
 
 
 def is_unimodal(scored: list[Scored], layout: Layout) -> bool:
-    """Whether the log-likelihood is concave, or is a Normal linear model with one free scale."""
+    """Whether the log-likelihood is concave in the coefficients, with at most one free scale."""
     if any(part.dist is None for part in scored):
         return False
-    for part in scored:
-        [dist] = layout.bind([part.dist])
-        op, arguments = dist.owner.op, dist.owner.inputs[2:]
-        affine = affine_variables([dist], [layout.theta])
-        varying = dependents([dist], [layout.theta])
-        if isinstance(op, BernoulliRV | BinomialRV):
-            predictor = without_link(arguments[-1], Sigmoid)
-        elif isinstance(op, PoissonRV):
-            predictor = without_link(arguments[0], ps.Exp)
-        elif isinstance(op, NormalRV):
-            predictor, scale = arguments[0], peel(arguments[1])
-            if scale in varying and not (len(scored) == 1 and _is_own(part, layout)):
-                return False
-        else:
-            return False
-        if predictor in varying and predictor not in affine:
-            return False
-    return True
+    return all(_is_regression(part.dist, layout, alone=len(scored) == 1) for part in scored)
 
 
-def _is_own(part: Scored, layout: Layout) -> bool:
-    """Whether a Normal's scale is a scalar parameter that does not enter the mean."""
-    assert part.dist is not None
-    mean, scale = part.dist.owner.inputs[2], peel(part.dist.owner.inputs[3])
-    is_parameter = scale in layout.values and not scale.ndim
-    return is_parameter and mean not in dependents([mean], [scale])
+def _is_regression(dist: Variable, layout: Layout, alone: bool) -> bool:
+    op, arguments = dist.owner.op, dist.owner.inputs[2:]
+    if isinstance(op, families.BernoulliRV | families.BinomialRV):
+        predictors, own = [*arguments[:-1], without_link(arguments[-1], Sigmoid)], None
+    elif isinstance(op, families.PoissonRV):
+        predictors, own = [without_link(arguments[0], ps.Exp)], None
+    elif isinstance(op, families.NormalRV | families.LogNormalRV):
+        predictors, own = arguments[:1], peel(arguments[1])
+    elif isinstance(op, families.GammaRV):
+        own = peel(arguments[0])
+        factors = _factors(arguments[1], 1)
+        # The mean, which is the shape times the scale, must be an exponential alone.
+        others = [factor for factor in factors if factor != (own, -1)]
+        if len(others) != 1 or len(factors) != 2 or not isinstance(op_of(others[0][0]), ps.Exp):
+            return False
+        predictors = [without_link(others[0][0])]
+    else:
+        return False
+
+    if own is not None and own in dependents([own], layout.values.keys()):
+        is_scalar_parameter = own in layout.values and not own.ndim
+        if not (alone and is_scalar_parameter) or dependents(predictors, [own]) != {own}:
+            return False
+    bound = layout.bind(predictors)
+    nonlinear = dependents(bound, [layout.theta]) - affine_variables(bound, [layout.theta])
+    return nonlinear.isdisjoint(bound)
+
+
+def _factors(variable: Variable, power: int) -> list[tuple[Variable, int]]:
+    """The variable as a product of factors, each to the power 1 or -1."""
+    variable = peel(variable)
+    op, inputs = op_of(variable), variable.owner.inputs if variable.owner else []
+    powers = {ps.Mul: [1] * len(inputs), ps.TrueDiv: [1, -1], ps.Reciprocal: [-1]}.get(type(op))
+    if powers is None:
+        return [(variable, power)]
+    return [f for x, sign in zip(inputs, powers, strict=True) for f in _factors(x, sign * power)]
