@@ -20,7 +20,7 @@ CALLS = {
     "drawn.probability(np.zeros(10**6))": "500,000,000",
     "drawn.quantile(np.zeros(10**6))": "500,000,000",
     "oc.fit(wide(20_000))": "5,000",
-    "oc.fit(wide(10**9))": "100,000",
+    "oc.fit(wide(10**9))": "5,000",
     "oc.fit(choosing(10**9))": "20,000",
     "oc.DirichletProcess(1e9, stats.multivariate_normal([0, 0])).sample(1)": "30,000,000",
     "oc.entropy(np.arange(10**5), draws=10**7)": "20,000,000,000",

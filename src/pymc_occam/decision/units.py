@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from pymc_occam.decision.align import Alignment
 from pymc_occam.likelihood.sample import Sample
@@ -119,7 +118,8 @@ def find_units(alignment: Alignment, unit: UnitChoice = None) -> Units:
     elif causes:
         notes.append(
             f"Rows are tied by {' and '.join(causes)}, so for every candidate the unit is the "
-            f"group ({len(firsts):,} of them): the question is how well a new group is predicted."
+            f"group ({len(firsts):,} of them). Random effects are scored on predicting a new "
+            "group; a fixed effect for each group is still scored on its own."
         )
     shown = rows[firsts] if labels is None else labels[partitions[-1][firsts]]
     kind = "group" if grouped else "row"
@@ -161,6 +161,8 @@ def _join(partitions: list[np.ndarray]) -> np.ndarray:
     joined = partitions[0]
     for other in partitions[1:]:
         if not np.array_equal(joined, other):
+            from scipy.sparse.csgraph import connected_components
+
             ends = (joined, other + joined.max() + 1)
             links = coo_array((np.ones(len(other)), ends), shape=(ends[1].max() + 1,) * 2)
             joined = connected_components(links, directed=False)[1][joined]

@@ -46,7 +46,6 @@ from pymc_occam.model.predictors import find_predictors
 from pymc_occam.model.regression import is_unimodal
 from pymc_occam.model.series import SeriesOp, continued
 from pymc_occam.model.simulate import Sampler
-from pymc_occam.model.structure import read_structure
 from pymc_occam.model.walls import support_margins, validity_margins
 
 # Elements touched by one Hessian's differences, past which a further graph pays for itself.
@@ -114,6 +113,8 @@ class GraphLikelihood(Likelihood):
         return found and found.hessian(theta, weights, data)
 
     def structure(self) -> Structure:
+        from pymc_occam.model.structure import read_structure
+
         return read_structure(self)
 
     @cached_property

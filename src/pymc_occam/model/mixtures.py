@@ -4,7 +4,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
-from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from pymc_occam.likelihood.sample import Outcome
@@ -43,6 +42,8 @@ def random_labels(
     part: Scored, point: dict[Variable, np.ndarray], count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Weights for `labelled_terms`: rows go to the nearest of some ascending centres."""
+    from scipy.spatial.distance import cdist
+
     outcome = part.outcome
     counts = outcome.counts(outcome.observed[None]) * outcome.scored_terms
     if not is_clusterable(part.dist):

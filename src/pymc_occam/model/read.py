@@ -17,7 +17,6 @@ from pymc_occam.model.bambi import Centring, is_bambi, unwrap_bambi
 from pymc_occam.model.candidate import Candidate
 from pymc_occam.model.graphs import arguments_of, dependents, flatten, sources
 from pymc_occam.model.latent.find import find_latent, name_latent
-from pymc_occam.model.latent.integrate import integrate_out
 from pymc_occam.model.latent.rewrite import Effect, standardise, with_values
 from pymc_occam.model.likelihood import GraphLikelihood
 from pymc_occam.model.names import BaseModel
@@ -61,7 +60,12 @@ def read_likelihood(
             "effect, as `latent` asks. So this model is scored on the groups it was fitted to, "
             "and has no prediction for a new one.",
         )
-    return integrate_out(given, effects, _starting_point(snapshot)) if effects else given
+    if not effects:
+        return given
+    # Sparse algebra takes longer to import than most models take to fit.
+    from pymc_occam.model.latent.integrate import integrate_out
+
+    return integrate_out(given, effects, _starting_point(snapshot))
 
 
 def _read_given(
