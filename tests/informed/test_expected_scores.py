@@ -360,3 +360,32 @@ def test_the_base_is_transformed_as_the_data_are():
     np.testing.assert_allclose(table.loc[["a log", "scaled"]], table.loc[["lognormal", "normal"]])
     with pytest.raises(oc.IncomparableError, match="zero density"):
         oc.compare({x: models[x] for x in ("a log", "normal")}, prior=DP(4, stats.norm()))
+
+
+def test_draws_have_the_exact_spread_when_the_base_alternates_over_many_rows():
+    # Each row has an atom for failure and one for success, and only some atoms are kept.
+    x = np.linspace(-1, 1, 4096)
+    y = np.random.default_rng(0).binomial(5, 0.85 + 0.05 * x)
+    model = built(lambda: pm.Binomial("y", 5, logit_p=pm.Normal("a") + x, observed=y))
+    prior = oc.DirichletProcess(20_000, stats.bernoulli(0.5))
+    result = oc.compare({"only": model}, prior=prior, draws=2000, random_seed=1)
+    assert float(result.draws.std()) == pytest.approx(result.table["se"]["only"], rel=0.05)
+
+
+def test_draws_have_the_exact_spread_when_models_differ_on_few_of_many_rows():
+    rng = np.random.default_rng(0)
+    y, rare = rng.integers(2, size=50_000), np.isin(np.arange(50_000), rng.choice(50_000, 5))
+
+    def shifted(by):
+        return built(lambda: pm.Bernoulli("y", logit_p=pm.Normal("a") + by * rare, observed=y))
+
+    prior = oc.DirichletProcess(100_000, stats.bernoulli(0.5))
+    result = oc.compare({"a": shifted(0), "b": shifted(3)}, prior=prior, draws=2000, random_seed=1)
+    assert np.diff(result.draws).std() == pytest.approx(result.table["dse"].max(), rel=0.08)
+
+
+@pytest.mark.parametrize(("nu", "infinite"), [(3, True), (4, True), (6, False)])
+def test_a_note_says_when_the_score_has_no_variance(nu, infinite):
+    # A Normal's score is a square, so its variance needs the base's fourth moment.
+    result = oc.compare({"normal": normal()}, prior=oc.DirichletProcess(1, stats.t(nu)), draws=10)
+    assert any("may be infinite" in note for note in result.notes) == infinite

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pymc_occam.dp.weights import bootstrap_means
-from pymc_occam.runtime import Runner
+from pymc_occam.runtime import Runner, substream
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Atoms:
 
     def __add__(self, other: "Atoms") -> "Atoms":
         return Atoms(np.vstack([self.scores, other.scores]), np.append(self.counts, other.counts))
+
+    def of_models(self, chosen: np.ndarray) -> "Atoms":
+        return self if chosen.all() else Atoms(self.scores[:, chosen], self.counts)
 
     def deviation(self, values: np.ndarray) -> float:
         """The exact posterior standard deviation of the mean of `values` under F."""
@@ -116,22 +119,35 @@ def draw_log_scores(
     runner: Runner,
 ) -> np.ndarray:
     """Every model's log score under the same draws of F, (draws, models)."""
-    atoms = units if prior is None else units + _thinned(prior)
     finite = np.isfinite(log_score)
     result = np.tile(log_score, (draws, 1))
     if finite.any():
-        scores = atoms.scores if finite.all() else atoms.scores[:, finite]
-        means = bootstrap_means(scores, atoms.counts, draws, seed, runner)
-        expected = atoms.counts @ scores / atoms.counts.sum()
+        atoms = units.of_models(finite)
+        if prior is not None:
+            atoms += _thinned(prior.of_models(finite), substream(seed))
+        means = bootstrap_means(atoms.scores, atoms.counts, draws, seed, runner)
+        expected = atoms.counts @ atoms.scores / atoms.counts.sum()
         result[:, finite] += units.counts.sum() * (means - expected)
     return result
 
 
-def _thinned(prior: Atoms, most: int = 4096) -> Atoms:
-    """A systematic sample of the atoms: Gamma draws for a million tiny counts would be wasted."""
+def _thinned(prior: Atoms, rng: np.random.Generator, most: int = 4096) -> Atoms:
+    """A weighted sample of the atoms: Gamma draws for a million tiny counts would be wasted.
+
+    Atoms are chosen by their shares of the mass, the mean and the variance, so that every
+    difference between models keeps its law, even if it rests on a few rows or on a long tail.
+    """
     if len(prior.counts) <= most:
         return prior
-    total = prior.counts.sum()
-    picks = np.searchsorted(np.cumsum(prior.counts), (np.arange(most) + 0.5) * total / most)
-    picks, repeats = np.unique(picks, return_counts=True)
-    return Atoms(prior.scores[picks], repeats * total / most)
+    masses = prior.counts / prior.counts.sum()
+    centred = prior.scores - masses @ prior.scores
+    precision = np.linalg.pinv((centred.T * masses) @ centred, hermitian=True)
+    leverage = np.abs(((centred @ precision) * centred).sum(axis=1))
+    shares = masses, masses * np.abs(centred).sum(axis=1), masses * leverage
+    chances = np.sum([share / (share.sum() or 1) for share in shares], axis=0)
+    edges = np.cumsum(chances)
+    # Even steps would fall in with any period of the atoms, such as failure, success, failure.
+    levels = (np.arange(most) + rng.random(most)) * edges[-1] / most
+    picks, repeats = np.unique(np.searchsorted(edges[:-1], levels), return_counts=True)
+    counts = repeats * masses[picks] / chances[picks]
+    return Atoms(prior.scores[picks], counts * prior.counts.sum() / counts.sum())

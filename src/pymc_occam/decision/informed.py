@@ -24,6 +24,7 @@ from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.sample import Data
 
 _NOTABLE_ERROR = 0.005
+_FAR_MASS = 1e-14
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,11 @@ class Base:
         used = own.counts.ravel() * self.masses[own.atoms.ravel()] > 0
         scores = np.where(used, terms, 0.0) * own.counts.ravel() + own.offsets.ravel()
         return np.bincount(own.atoms.ravel(), scores, len(self.masses))
+
+    def has_remote_variance(self, scores: np.ndarray) -> bool:
+        """Whether the variance of these scores lies so far out that it may have no limit."""
+        squares = self.masses * (scores - self.masses @ scores) ** 2
+        return bool(squares[self.masses < _FAR_MASS].sum() > 0.1 * squares.sum())
 
     def error(self, scores: np.ndarray, concentration: float) -> float:
         """The numerical error of the log score of a model with these scores at the atoms."""

@@ -133,6 +133,11 @@ def weigh(
         elif base is not None:
             imagined[:, i] = base.scores(name, fit.optimum)
             error[i] = base.error(imagined[:, i], field.concentration)
+            if base.has_remote_variance(imagined[:, i]):
+                notes.append(
+                    f"{name}: se and dse rest on values that the base measure almost never gives, "
+                    "and may be infinite. Go by p_best, or use a base with lighter tails."
+                )
     prior = None
     if base is not None:
         prior = Atoms(imagined[base.masses > 0], field.concentration * base.masses[base.masses > 0])
