@@ -19,9 +19,7 @@ from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.space import ParameterSpace, Variable
-from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
-
-MOST_NUMBERS = 500_000_000
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 
 
 def posterior_bootstrap(
@@ -121,11 +119,7 @@ def _chosen(
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"No variable {unknown[0]!r}; the model has {list(known)}.")
     each = space.size + sum(int(np.prod(known[name].shape)) for name in names)
-    if draws * each > MOST_NUMBERS:
-        raise ValueError(
-            f"{draws:,} draws of {each:,} numbers each are past the limit of {MOST_NUMBERS:,}. Ask "
-            "for fewer draws, or fewer var_names."
-        )
+    check_numbers(draws, each, "var_names")
     return [known[name] for name in names]
 
 

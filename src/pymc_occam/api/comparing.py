@@ -21,7 +21,7 @@ from pymc_occam.errors import naming
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.model.traces import read_trace
 from pymc_occam.report.records import Record
-from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 
 
 def compare(
@@ -97,6 +97,7 @@ def compare(
     """
     names, concentration = check_candidates(candidates), check_prior(prior)
     draws, seed = check_draws(draws), seed_sequence(random_seed)
+    check_numbers(draws, len(names), "candidates")
     runner = Runner(cores, executor, progressbar)
     if are_traces(candidates, penalty):
         if concentration > 0:

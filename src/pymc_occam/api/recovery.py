@@ -12,7 +12,7 @@ from pymc_occam.decision.simulation import recover
 from pymc_occam.decision.switches import NORMALISERS
 from pymc_occam.decision.weigh import fit_all, prepare
 from pymc_occam.errors import FitError
-from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 
 __all__ = ["Recovery", "recovery"]
 
@@ -70,6 +70,7 @@ def recovery(
     """
     labelled = _read_penalties(penalties, check_candidates(candidates))
     draws, seed = check_draws(draws), seed_sequence(random_seed)
+    check_numbers(draws, len(candidates) ** 2, "candidates")
     runner = Runner(cores, executor, progressbar)
 
     field, fits = prepare(read_all(candidates, backend)), {}

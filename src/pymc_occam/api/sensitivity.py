@@ -14,7 +14,7 @@ from pymc_occam.decision.sensitivity import Sensitivity
 from pymc_occam.decision.switches import Path
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, prepare
-from pymc_occam.runtime import RandomSeed, Runner, check_draws, seed_sequence
+from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 
 __all__ = ["Sensitivity", "sensitivity"]
 
@@ -69,6 +69,7 @@ def sensitivity(
     prior = DirichletProcess(1, base)
     grid = None if concentrations is None else _read_grid(concentrations)
     draws, seed = check_draws(draws), seed_sequence(random_seed)
+    check_numbers(draws, len(candidates), "candidates")
     runner = Runner(cores, executor, progressbar)
 
     field = prepare(read_all(candidates, backend), prior, unit)

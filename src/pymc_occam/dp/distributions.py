@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pymc_occam.dp.finite import LEVEL_SLACK, equals
 from pymc_occam.dp.parts import PIECE_NUMBERS, Parts, Piece
 from pymc_occam.likelihood.measure import BaseMeasure, as_points, check_probabilities
-from pymc_occam.runtime import Runner, substream
+from pymc_occam.runtime import Runner, check_numbers, substream
 
 _SETS_AT_ONCE = 32
 
@@ -54,6 +54,7 @@ class RandomDistributions:
         """
         self._centre.require_numbers("cdf")
         points, layout = as_points(np.asarray(x, dtype=float), self._centre.shape)
+        check_numbers(len(self), len(points), "points")
         axes = tuple(range(1, points.ndim))
         if self._centre.shape:
             mass = self._masses(lambda values, point: (values <= point).all(axis=axes), points)
@@ -75,6 +76,7 @@ class RandomDistributions:
         """
         x = np.asarray(x, dtype=object if self._centre.labelled else float)
         points, layout = as_points(x, self._centre.shape)
+        check_numbers(len(self), len(points), "points")
         return self._masses(equals, points).reshape(len(self), *layout)
 
     def quantile(self, q: ArrayLike) -> np.ndarray:
@@ -91,6 +93,7 @@ class RandomDistributions:
         """
         self._centre.require_numbers("A quantile", scalar=True)
         q = check_probabilities(q)
+        check_numbers(len(self), q.size, "levels")
         quantiles = self._each_block(lambda pieces: _quantile(list(pieces), q.ravel()))
         return quantiles.reshape(len(self), *q.shape)
 

@@ -1,6 +1,12 @@
 """Seeds, workers and progress: how work is run, with no knowledge of what it is."""
 
-from pymc_occam.runtime.randomness import RandomSeed, check_draws, seed_sequence, substream
+from pymc_occam.runtime.randomness import (
+    RandomSeed,
+    check_draws,
+    check_numbers,
+    seed_sequence,
+    substream,
+)
 from pymc_occam.runtime.runner import Runner
 
-__all__ = ["RandomSeed", "Runner", "check_draws", "seed_sequence", "substream"]
+__all__ = ["RandomSeed", "Runner", "check_draws", "check_numbers", "seed_sequence", "substream"]

@@ -16,6 +16,7 @@ type RandomSeed = (
 )
 
 MAX_DRAWS = 10_000_000
+MAX_NUMBERS = 500_000_000
 _ENTROPY_BYTES = 16
 
 
@@ -66,6 +67,15 @@ def check_draws(draws: int) -> int:
             "already give any probability with a standard error below 0.01."
         )
     return int(draws)
+
+
+def check_numbers(draws: int, each: int, what: str) -> None:
+    """Refuse a result too large to hold. `what` names the thing that sets `each`."""
+    if draws * each > MAX_NUMBERS:
+        raise ValueError(
+            f"{draws:,} draws of {each:,} numbers each are past the limit of {MAX_NUMBERS:,}. Ask "
+            f"for fewer draws, or fewer {what}."
+        )
 
 
 def _is_integer(value: object) -> bool:
