@@ -236,3 +236,11 @@ def test_thousands_of_cells_need_no_iteration():
 def test_bad_sequences(arguments, options, error, message):
     with pytest.raises(error, match=message):
         oc.markov_chain(*arguments, **options)
+
+
+def test_a_table_of_counts_is_not_taken_for_labels():
+    counts = pd.Series(list("aaab")).value_counts()
+    with pytest.raises(ValueError, match="value_counts"):
+        oc.categorical(counts)
+    fit = oc.fit(oc.categorical(counts.index.repeat(counts)))
+    assert fit.estimate["p"].to_numpy() == pytest.approx([0.75, 0.25])

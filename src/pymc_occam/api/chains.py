@@ -5,6 +5,7 @@ from typing import Any
 
 import pymc as pm
 
+from pymc_occam.dp.cells import looks_tallied
 from pymc_occam.model.chains import build_model
 from pymc_occam.model.sequences import read_chain
 
@@ -66,4 +67,9 @@ def categorical(data: Any, *, states: Iterable[Any] | None = None) -> pm.Model:
     >>> oc.fit(oc.categorical("abba", states="abc")).estimate["p"].to_numpy().tolist()
     [0.5, 0.5, 0.0]
     """
+    if looks_tallied(data):
+        raise ValueError(
+            "The data look like the result of value_counts(), but one label is needed for each "
+            "observation. Pass counts.index.repeat(counts), or data.to_numpy() if they are labels."
+        )
     return build_model(read_chain(data, 0, states, spelt=states is not None))

@@ -156,6 +156,11 @@ def is_fractional_table(x: Any) -> bool:
     return values.dtype.kind == "f" and _sums_to_one(values) and not _whole(values)
 
 
+def looks_tallied(x: Any) -> bool:
+    """Tell whether `x` looks like the result of pandas' ``value_counts``."""
+    return isinstance(x, pd.Series) and x.name == "count" and not isinstance(x.index, pd.RangeIndex)
+
+
 def _evident_kind(x: Any, values: np.ndarray, beside_table: bool) -> Kind:
     if values.dtype.kind not in "iuf":
         return "data"
@@ -172,8 +177,7 @@ def _evident_kind(x: Any, values: np.ndarray, beside_table: bool) -> Kind:
             f"The values are not whole numbers, and sum to {values.sum():.7g}, not 1. Bin "
             f"continuous measurements first, and divide weights by their sum. {_CHOOSE}"
         )
-    tallied = getattr(x, "name", None) == "count" and not isinstance(x.index, pd.RangeIndex)
-    if tallied or (as_rows(values).shape[1] > 1 and (values >= 0).all()):
+    if looks_tallied(x) or (as_rows(values).shape[1] > 1 and (values >= 0).all()):
         raise ValueError(f"These whole numbers could be observations or counts. {_CHOOSE}")
     return "data"
 
