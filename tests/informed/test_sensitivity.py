@@ -75,3 +75,12 @@ def test_the_default_grid_follows_n():
 def test_bad_grids(grid):
     with pytest.raises((TypeError, ValueError), match="concentrations"):
         oc.sensitivity(coins(a=0.5), COIN, grid)
+
+
+def test_a_model_may_be_named_zero():
+    def student(mu):
+        return built(lambda: pm.StudentT("y", nu=2, mu=mu, sigma=3, observed=Y5))
+
+    models = {2: normal(), 0: student(3), 1: student(0)}
+    result = oc.sensitivity(models, stats.cauchy(), [0, 100], penalty={2: -9, 0: 0, 1: 0})
+    assert result.switches.iloc[:, 1:].to_numpy().tolist() == [[2, 0], [0, 1]]

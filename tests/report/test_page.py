@@ -81,3 +81,10 @@ def test_a_page_of_one_observation():
 def test_criteria_of_other_models_are_refused(fitted):
     with pytest.raises(ValueError, match="criteria has the models"):
         fitted.to_html(criteria=oc.criteria(fitted.fits, penalties="aic").iloc[1:])
+
+
+def test_one_observation_is_not_called_certain():
+    coins = {p: models.bernoulli([1], p) for p in (0.5, 0.6)}
+    text = " ".join(str(oc.compare(coins)).split())
+    assert "One observation cannot show how sure" in text
+    assert "99%" not in text

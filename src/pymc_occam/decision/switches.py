@@ -81,7 +81,7 @@ class Path:
             least = 1e-9 * high
             ranking = self._ranking(least)
             return [
-                (0.0, before, ranking.best or after),
+                (0.0, before, after if ranking.best is None else ranking.best),
                 *self._switches(least, ranking, high, last),
             ]
 

@@ -71,6 +71,11 @@ def _decision(ranking: Ranking) -> str:
         return f"{best} is best: no other model has a finite utility."
     if np.isnan(p_best):
         return f"{best} is best, {gap:.2f} nats ahead of {second}."
+    if ranking.evidence.n == 1 and not ranking.evidence.concentration:
+        return (
+            f"{best} is best, {gap:.2f} nats ahead of {second}. One observation cannot show how "
+            "sure that is: every draw of the true distribution is the same."
+        )
     chance = "over 99%" if p_best > 0.99 else f"{p_best:.0%}"
     doubt = "" if p_best >= 0.95 else " The data do not settle it."
     return (
