@@ -148,6 +148,14 @@ def test_missing_outcomes_of_a_regression_and_of_a_mixture(frame):
         np.testing.assert_array_equal(fit.pointwise["row"], np.flatnonzero(kept))
 
 
+def test_a_covariate_may_be_missing_where_the_outcome_is():
+    x, y = np.array([0, 1, np.nan, 2, 4, 3]), np.insert(Y5, 2, np.nan)
+    peer = sm.OLS(y, with_intercept(x), missing="drop").fit()
+    assert oc.fit(regression("normal", with_intercept(x), y)).log_likelihood == pytest.approx(
+        peer.llf
+    )
+
+
 def test_a_level_whose_outcomes_are_all_missing_is_not_counted():
     y, group = np.append(Y5, np.nan), [0, 0, 0, 0, 0, 1]
     fit = oc.fit(

@@ -27,6 +27,10 @@ REFUSED = {
     r"covariate of 'y'.*position \(1,\)": lambda: pm.Normal(
         "y", pm.Normal("b") * GAPPY, observed=Y5
     ),
+    "covariate of 'y' is NaN": lambda: pm.Normal(
+        "y", pm.math.switch(pt.as_tensor(GAPPY) > 2, *pm.Normal("m", shape=2)), observed=Y5
+    ),
+    "label for each row": lambda: pm.Normal("y", pm.Bernoulli("z", 0.5, shape=3), observed=Y5[:3]),
     "covariate of 'y'.*'x'": lambda: pm.Poisson(
         "y", pm.math.exp(pm.Data("x", [[1, np.inf]]) @ pm.Normal("b", shape=2)), observed=[1]
     ),

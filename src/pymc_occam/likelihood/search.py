@@ -62,7 +62,7 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
             (singularities.explain_unbounded if ends.unbounded else explain)(likelihood, ends.found)
         )
     level, lower = ends.tally()
-    searched = space.continuous.any() and not space.choices
+    searched = bool(space.continuous.any()) and not space.choices
     return Summit(ends.best, ends.unbounded, lonely=searched and level < 2 and lower > 0)
 
 
@@ -105,7 +105,7 @@ class _Ends:
         if likelihood.mixes:
             self.collapses = (
                 self.collapses
-                or spiked.any()
+                or bool(spiked.any())
                 or singularities.can_collapse(likelihood, self.best.theta[0])
             )
         if self.collapses:

@@ -1,16 +1,20 @@
 """Faults in a model that would otherwise give a plausible wrong number."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.model.graphs import RandomOp, arguments_of, dependents, op_of, sources
+from pymc_occam.model.graphs import RandomOp, arguments_of, dependents, op_of, sources, substitute
 from pymc_occam.model.outcomes import Point, Scored
+from pymc_occam.model.snapshot import Free
 
 
 def is_random(expression: Variable) -> bool:
@@ -25,25 +29,59 @@ def check_not_random(part: Scored) -> None:
         )
 
 
-def check_covariates(part: Scored, at: Point) -> None:
-    """Refuse NaN or infinity among the constants that are combined with parameters."""
-    if np.isfinite(at(part.terms).ravel()[part.outcome.scored_terms]).all():
-        return
-    arguments = [part.terms] if part.dist is None else arguments_of(part.dist)
+def with_finite_covariates(part: Scored, at: Point) -> Scored:
+    """Refuse NaN or infinity in a covariate. A NaN that no scored row uses is cleared instead,
+    since it would spread through any gradient."""
+    arguments = [part.terms] if part.dist is None else _parameters(part.dist)
+    graph = list(ancestors(arguments))
+    gappy = [v for v in graph if _is_float_array(v) and np.isnan(v.data).any()]
+    if gappy and not any(isinstance(op_of(v), ps.IsNan) for v in graph):
+
+        def filled(expression: Variable, value: float) -> Variable:
+            fills = {v: np.where(np.isnan(v.data), value, v.data).astype(v.dtype) for v in gappy}
+            return substitute([expression], {v: pt.constant(x) for v, x in fills.items()})[0]
+
+        # Off the start, where coefficients of zero would hide their covariates.
+        real = {v: x for v, x in at.starts.items() if x.dtype.kind == "f" and v in set(graph)}
+        steps = {
+            v: 1e-3 * (i + np.arange(x.size)).reshape(x.shape)
+            for i, (v, x) in enumerate(real.items(), 1)
+        }
+        nudged = at.starts | {v: x + (x == 0) * steps[v] for v, x in real.items()}
+        low, high = (replace(at, starts=nudged)(filled(part.terms, x)) for x in (-1e3, 7e2))
+        used = part.outcome.scored_terms
+        if not (
+            np.array_equal(low.ravel()[used], high.ravel()[used])
+            and np.isfinite(low.ravel()[used]).all()
+        ):
+            raise _not_finite(part, gappy[0], gappy[0].data)
+        dist = None if part.dist is None else filled(part.dist, 1.0)
+        return replace(part, terms=filled(part.terms, 1.0), dist=dist)
+
+    # An infinite limit or cutpoint may be subtracted from, but nothing may be multiplied by one.
     varying = dependents(arguments, at.starts.keys())
-    for node in toposort(arguments):
-        if not isinstance(op_of(node.outputs[0]), ps.Add | ps.Sub | ps.Mul | Dot | Blockwise):
-            continue
-        fixed = [x for x in node.inputs if x not in varying] if node.outputs[0] in varying else []
-        for covariate in fixed:
-            if not np.isfinite(values := at(covariate)).all():
-                where = tuple(
-                    int(i) for i in np.argwhere(~np.isfinite(np.squeeze(values)))[:1].ravel()
-                )
-                raise UnsupportedModelError(
-                    f"A covariate of {part.outcome.name!r}{_named(covariate)} is not finite at "
-                    f"position {where}. Drop those rows from every candidate, or impute them first."
-                )
+    for variable in graph:
+        if variable in varying and isinstance(
+            op := op_of(variable), ps.Add | ps.Mul | Dot | Blockwise
+        ):
+            for covariate in (x for x in variable.owner.inputs if x not in varying):
+                infinite = np.isinf(values := at(covariate)).any()
+                if infinite and not (isinstance(op, ps.Add) and np.isfinite(at(part.terms)).all()):
+                    raise _not_finite(part, covariate, values)
+    return part
+
+
+def check_labels(free: list[Free], part: Scored) -> None:
+    """Refuse a discrete variable with an element for each row, however few the rows."""
+    used, rows = sources([part.terms]), part.outcome.scored_terms.size
+    for variable in free:
+        is_discrete = variable.start.dtype.kind != "f" and not variable.imputes
+        size = variable.start.size
+        if is_discrete and variable.value in used and (size > 3 or 1 < size == rows):
+            raise UnsupportedModelError(
+                f"{variable.name!r} is a discrete variable with {size} elements, such as a label "
+                "for each row. Sum it out with pm.Mixture, or pm.NormalMixture."
+            )
 
 
 def check_precision(likelihood: Likelihood, variables: list[Variable]) -> None:
@@ -61,6 +99,22 @@ def check_precision(likelihood: Likelihood, variables: list[Variable]) -> None:
         )
 
 
-def _named(covariate: Variable) -> str:
+def _parameters(dist: Variable) -> list[Variable]:
+    """As `arguments_of`, with the arguments that are constant too."""
+    fixed = [x for x in dist.owner.inputs if _is_float_array(x)]
+    return arguments_of(dist) + fixed
+
+
+def _is_float_array(variable: Variable) -> bool:
+    is_array = isinstance(variable, pt.TensorConstant) and variable.data.size > 1
+    return is_array and variable.dtype.startswith("float")
+
+
+def _not_finite(part: Scored, covariate: Variable, values: np.ndarray) -> UnsupportedModelError:
     named = [v.name for v in sources([covariate]) if isinstance(v, Constant) and v.name and v.ndim]
-    return f" ({', '.join(map(repr, sorted(named)))})" if named else ""
+    names = f" ({', '.join(map(repr, sorted(named)))})" if named else ""
+    where = tuple(np.argwhere(~np.isfinite(np.squeeze(values)))[:1].ravel().tolist())
+    return UnsupportedModelError(
+        f"A covariate of {part.outcome.name!r}{names} is NaN or infinite at position {where}. Drop "
+        "the rows that are not finite from every candidate, or impute them first."
+    )

@@ -181,11 +181,6 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _discrete_box(variable: Free) -> Box:
-    if variable.start.size > 3:
-        raise UnsupportedModelError(
-            f"{variable.name!r} is a discrete variable with {variable.start.size} elements, such "
-            "as a label for each row. Sum it out with pm.Mixture, or pm.NormalMixture."
-        )
     infinity = np.full(variable.start.shape, np.inf)
     return Box(-infinity, infinity, lambda x: x, variable.value, elementwise=True)
 

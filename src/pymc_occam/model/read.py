@@ -87,7 +87,8 @@ def _read_given(
         )
     for part in scored:
         checks.check_not_random(part)
-        checks.check_covariates(part, at)
+        checks.check_labels(snapshot.free, part)
+    scored = [checks.with_finite_covariates(part, at) for part in scored]
     _refuse_imputed_parents(snapshot, scored)
 
     needed = [part.terms for part in scored] + list(constraints.values())

@@ -137,12 +137,13 @@ def is_positive(variable: Variable, signed: Collection[Variable]) -> bool:
 
 
 def is_minus_infinity(variable: Variable) -> bool:
+    """Also true of the huge negative numbers that users write in its place."""
     inner = peel(variable)
     if isinstance(op_of(inner), ps.Neg):
         return isinstance(x := peel(inner.owner.inputs[0]), Constant) and bool(
             np.all(x.data == np.inf)
         )
-    return isinstance(inner, Constant) and bool(np.all(inner.data == -np.inf))
+    return isinstance(inner, Constant) and bool(np.all(inner.data <= -1e9))
 
 
 def _margins(test: Variable, holds: bool, varying: Collection[Variable]) -> Iterator[Variable]:
