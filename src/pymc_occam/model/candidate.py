@@ -18,8 +18,8 @@ class Candidate:
     ----------
     model : pymc.Model or bambi.Model
     log_jacobian : array_like, optional
-        If the model observes z = g(y), log |dz/dy| for each observation, as in ``az.loo``. The
-        model is then scored on y. For a model of log y this is ``-np.log(y)``.
+        If the model observes z = g(y), ``log|dz/dy|`` for each observation, as in ``az.loo``.
+        The model is then scored on y. For a model of log y this is ``-np.log(y)``.
     potentials : mapping of str to str, optional
         What each Potential is. ``"likelihood"``: each element is an observation's log-likelihood.
         ``"prior"``: it is dropped, except that it still forbids what it gives -inf.
