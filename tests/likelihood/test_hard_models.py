@@ -389,3 +389,11 @@ def test_a_handwritten_student_t_is_not_lifted_by_rounding_error(shape):
     assert fit.log_likelihood == pytest.approx(normal_maximum(y), abs=2e-5)
     assert (fit.k, fit.status) == (2, "boundary")
     assert "'nu'" in fit.notes[0]
+
+
+def test_refits_converge_where_many_walls_crowd_together():
+    model = built(lambda: pm.Uniform("y", 0, pm.HalfNormal("t"), observed=Y5))
+    prior = oc.DirichletProcess(1, stats.uniform(0, 20))
+    draws = oc.posterior_bootstrap(model, prior=prior, draws=20, random_seed=0)
+    assert draws["sample_stats"]["converged"].all()
+    np.testing.assert_allclose(draws["posterior"]["t"], 20, rtol=1e-3)

@@ -4,7 +4,6 @@ import pickle
 import warnings
 
 import bambi as bmb
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -274,4 +273,6 @@ def test_the_users_model_is_unchanged_and_nothing_is_compiled(frame, monkeypatch
 
 def test_a_fit_survives_pickling(frame):
     fit = oc.fit(with_data_and_dims(frame))
-    pd.testing.assert_frame_equal(pickle.loads(cloudpickle.dumps(fit)).summary(), fit.summary())
+    pd.testing.assert_frame_equal(
+        pickle.loads(pickle.dumps(oc.compare({"m": fit}))).fits["m"].summary(), fit.summary()
+    )

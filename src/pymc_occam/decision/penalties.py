@@ -106,8 +106,8 @@ def check_penalty(penalty: PenaltyChoice, names: list[str]) -> None:
     if isinstance(penalty, str):
         if penalty.lower() not in RULES:
             raise ValueError(
-                f"Unknown penalty {penalty!r}. Use one of {', '.join(map(repr, RULES))}, a "
-                "function of a Fit, or a mapping from model name to nats."
+                f"Unknown penalty {penalty!r}. Use one of {', '.join(map(repr, RULES))}; 'loo' or "
+                "'waic' for traces; a function of a Fit; or a mapping from model name to nats."
             )
     elif isinstance(penalty, Mapping | pd.Series):
         if set(penalty.keys()) != set(names):

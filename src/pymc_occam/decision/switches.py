@@ -51,13 +51,13 @@ class Path:
             notes=_notes(rankings),
         )
 
-    def _ranking(self, concentration: float, draws: int = 1) -> Ranking:
+    def _ranking(self, concentration: float, draws: int = 1, near: bool = False) -> Ranking:
         own, starts = replace(self.field, concentration=concentration), None
         if not concentration:
             own = replace(own, base=None)
         elif self._starts:
             starts = self._starts[min(self._starts, key=lambda c: abs(np.log(c / concentration)))]
-        results = fit_all(own, self.runner, starts)
+        results = fit_all(own, self.runner, starts, near)
         fits = {name: fit for name, fit in results.items() if isinstance(fit, Fit)}
         if concentration:
             # An estimate on a bound, or one that fits only the data, may give the base no density.
@@ -92,7 +92,7 @@ class Path:
 
         def lead(share: float) -> float:
             if share not in seen:
-                seen[share] = self._ranking(size * share / (1 - share))
+                seen[share] = self._ranking(size * share / (1 - share), near=True)
             return float(np.nan_to_num(_lead(seen[share], before, after)))
 
         if lead(ends[0]) * lead(ends[1]) > 0:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -82,9 +83,12 @@ def check_prior(prior: DirichletProcess | None) -> float:
 
 
 def fit_all(
-    field: Field, runner: Runner, starts: Mapping[str, np.ndarray] | None = None
+    field: Field, runner: Runner, starts: Mapping[str, np.ndarray] | None = None, near: bool = False
 ) -> dict[str, Fit | FitError]:
-    """Each candidate's fit, or why there is none. One with a score of -inf gets its plain fit."""
+    """Each candidate's fit, or why there is none. One with a score of -inf gets its plain fit.
+
+    If the `starts` are known to be `near` the highest maxima, no others are tried.
+    """
     results: dict[str, Fit | FitError] = {}
     jobs = {}
     for name, likelihood in field.likelihoods.items():
@@ -94,7 +98,9 @@ def fit_all(
         else:
             base = field.base.of(name) if field.base and informed else None
             jobs[name] = (name, likelihood, base, (starts or {}).get(name))
-    done = runner.map(_fit_one, field.concentration, jobs.values(), description="Fitting")
+    done = runner.map(
+        partial(_fit_one, near=near), field.concentration, jobs.values(), description="Fitting"
+    )
     results |= dict(zip(jobs, done, strict=True))
     return {name: results[name] for name in field.likelihoods}
 
@@ -163,7 +169,7 @@ def weigh(
 
 
 def _fit_one(
-    concentration: float, job: tuple[str, Likelihood, Base | None, np.ndarray | None]
+    concentration: float, job: tuple[str, Likelihood, Base | None, np.ndarray | None], near: bool
 ) -> Fit | FitError:
     name, likelihood, base, start = job
     with naming(name):
@@ -171,8 +177,9 @@ def _fit_one(
             kind = ChainFit if isinstance(likelihood, ChainLikelihood) else Fit
             if base is None:
                 return kind.of(likelihood, start)
-            start = base.imagined[name].start if start is None else start
-            fit = kind.of(likelihood, start, base.target(name, likelihood, concentration))
+            target = base.target(name, likelihood, concentration)
+            target.unimodal |= near and start is not None
+            fit = kind.of(likelihood, base.imagined[name].start if start is None else start, target)
             return base.with_error_note(name, fit, concentration)
         except FitError as error:
             return error

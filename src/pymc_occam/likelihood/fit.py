@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -143,6 +145,10 @@ class Fit:
             dtype=float,
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A PyMC graph holds closures, which only cloudpickle can carry.
+        return _unpickled, (type(self), cloudpickle.dumps(vars(self)))
+
     def __repr__(self) -> str:
         heading = (
             f"Fit: log-likelihood {self.log_likelihood:.3f}, k {self.k}, n {self.n}, "
@@ -153,3 +159,9 @@ class Fit:
             [summary.to_string(float_format="{:.5g}".format, max_rows=30)] if len(summary) else []
         )
         return "\n".join([heading, *table, *self.notes])
+
+
+def _unpickled(kind: type[Fit], state: bytes) -> Fit:
+    fit = object.__new__(kind)
+    vars(fit).update(cloudpickle.loads(state))
+    return fit

@@ -156,19 +156,19 @@ def _climb_between_walls(
     """Follow the maxima of ever weaker barriers."""
     _step_inside(objective, members, found)
     values: list[np.ndarray] = []
-    basis, distances = None, []
+    basis, distances, on_path = None, [], np.zeros(len(members), dtype=bool)
     walls, data = objective.likelihood.walls, select_data(objective.data, members)
     assert walls is not None
     for barrier in _BARRIERS:
-        if len(values) > 2 and barrier < settings.tolerance:
+        # Many walls close together push harder than one, so the values decide when to stop.
+        if len(values) > 2 and not np.any(values[-1] - values[-2] > 1e3 * settings.tolerance):
             break
         weaker = replace(settings, tolerance=1e-2 * barrier, verify=barrier == _BARRIERS[0])
         _climb(replace(objective, barrier=barrier), members, found, basis, weaker)
         basis = found.basis[members]
         values.append(objective.value(objective.to_free(found.theta[members]), members))
         distances.append(walls.margins(found.theta[members], data))
-        if len(values) == 2:
-            on_path = found.converged[members]
+        on_path |= found.converged[members]
     found.value[members] = values[-1]
     # The last barriers press closer to a wall than rounding allows, so the path decides.
     found.converged[members] = on_path & (np.abs(values[-1] - values[-2]) < 1e-2)

@@ -41,7 +41,7 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
     space = likelihood.space
     start = finite_start(likelihood, start, rng)
     ends = _Ends(likelihood, first_ascents(likelihood, start))
-    if space.continuous.any() and not (likelihood.unimodal and ends.found.converged.all()):
+    if space.continuous.any() and not (likelihood.unimodal and (ends.found.value > -np.inf).all()):
         count = int(np.clip(_BUDGET // (likelihood.width * (space.size + 5)), 2, 18))
         count = max(count, 4) if likelihood.width * space.size < 10 * _BUDGET else count
         count = max(count, 9) if likelihood.mixes else count
