@@ -54,6 +54,17 @@ def test_bernoulli():
     assert exact(bernoulli(np.array([0, np.nan, 1]))) == np.log(2.5)
 
 
+@pytest.mark.parametrize(
+    "probabilities",
+    [
+        lambda: pt.concatenate([pm.Dirichlet("p", np.ones(2)), [0.0]]),
+        lambda: pm.math.softmax(pt.concatenate([pm.Normal("a", shape=2), [-np.inf]])),
+    ],
+)
+def test_an_impossible_category_is_not_counted(probabilities):
+    assert exact(lambda: pm.Multinomial("y", 10, probabilities(), observed=[3, 7, 0])) == 1.539062
+
+
 def test_other_spellings_of_free_groups():
     group, y, one = np.arange(100) % 2, np.arange(100) % 10, SILANDER[50][0]
     rows = lambda: pm.Dirichlet("p", np.ones((2, 10)))[group]  # noqa: E731

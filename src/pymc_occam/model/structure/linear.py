@@ -33,7 +33,8 @@ def read_affine(
     offset, step = at(np.zeros((1, size))), max(1, (1 << 20) // program.width)
     parts = (columns[first : first + step, None] for first in range(0, len(columns), step))
     blocks = (_FAR * (part == np.arange(size)) for part in parts)
-    return Linear(np.vstack([(at(block) - offset) / _FAR for block in blocks]).T, offset[0])
+    with np.errstate(invalid="ignore"):  # An infinite offset has no slope.
+        return Linear(np.vstack([(at(block) - offset) / _FAR for block in blocks]).T, offset[0])
 
 
 def read_linear(

@@ -139,7 +139,9 @@ class TableReader:
         for i, (cells, expression) in enumerate(zip(self.cells, self.expressions, strict=True)):
             own, names = self.groups.outcome == i, self.names(expression)[0]
             if cells.form in ("success", "probabilities"):
-                names = names if cells.binary else scramble(names).sum(axis=-1)
+                if not cells.binary:
+                    # An impossible cell adds nothing to the sum, but the formula would count it.
+                    names = scramble(names).sum(axis=-1) * names.all(axis=-1)
                 names = names.ravel()[self.groups.line[own]]
                 known = unit if cells.binary else np.concatenate([unit[:0], *whole])
                 sources[own] = np.where(np.isin(names, known), names, np.uint64(0))
@@ -209,7 +211,10 @@ class TableReader:
                 return check_parameters(logs, x >= 0, x <= 1), [x, 1 - x], None, possible
             case "softmax":
                 logs = pt.special.log_softmax(x.reshape((len(lines), sizes[0])), axis=-1).ravel()
-                return logs, [], read_affine(expression, self.point, index, coordinates), possible
+                form = read_affine(expression, self.point, index, coordinates)
+                if form and (masked := np.isneginf(form.offset)).any():
+                    return logs[np.flatnonzero(~masked)], [], None, ~masked
+                return logs, [], form, possible
             case "probabilities":
                 return check_parameters(pt.log(x), x >= 0), [x], None, possible
         return x, [], None, possible
