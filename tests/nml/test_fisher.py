@@ -104,6 +104,22 @@ def test_a_volume_that_would_be_wrong_is_refused():
         fia(built(lambda: pm.Binomial("y", 10, pm.math.sin(Normal("a", 1)) ** 2, observed=3)))
 
 
+def two_decays(least, most):
+    time = np.arange(5.0)
+    slow, fast = Uniform("slow", 0, most), Uniform("fast", least, 3)
+    Normal("y", pm.math.exp(-slow * time) + pm.math.exp(-fast * time), 0.1, observed=Y5)
+
+
+def test_label_switching_in_a_continuous_model_is_refused():
+    with pytest.raises(oc.UnsupportedModelError, match="'slow', 'fast'.*more than once"):
+        fia(built(lambda: two_decays(0, 3)))
+    with pytest.raises(oc.UnsupportedModelError, match="more than once"):
+        fia(built(lambda: Normal("y", Uniform("a", -2, 2) ** 2, 1, observed=Y5)))
+    assert np.isfinite(fia(built(lambda: two_decays(1, 1))))
+    once = built(lambda: Normal("y", Uniform("a", 0, 2) ** 2, 1, observed=Y5))
+    assert fia(once) == pytest.approx(np.log(4 * np.sqrt(5 / (2 * np.pi))), abs=0.01)
+
+
 def jeffreys(model):
     return oc.compare({"m": model}, penalty="jeffreys", draws=10).table.utility["m"]
 

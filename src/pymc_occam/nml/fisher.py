@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import xlogy
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.structure import Structure, Table
 from pymc_occam.nml.counts import Counts
@@ -17,6 +16,7 @@ from pymc_occam.nml.multinomial import log_jeffreys_sequence, log_multinomial_vo
 from pymc_occam.nml.opening import opening_proposal
 from pymc_occam.nml.proposal import Mixture
 from pymc_occam.nml.suprema import possible_draws
+from pymc_occam.nml.twins import refuse_twins
 from pymc_occam.nml.volume import integrate
 
 MOST_PARAMETERS = 100
@@ -75,7 +75,7 @@ def volume(information: Information, mcse: float, rng: np.random.Generator) -> V
     opening = opening_proposal(experiment, rng)
     z = possible_draws(experiment, opening, 64, rng)[0]
     _refuse_redundancy(information, z)
-    _refuse_repeats(experiment, z)
+    refuse_twins(information, z)
     integrand = partial(_log_root_determinant, information)
     return Volume(*integrate(experiment, integrand, opening, mcse, rng), experiment.size)
 
@@ -142,23 +142,4 @@ def _refuse_redundancy(information: Information, z: np.ndarray) -> None:
             "The Fisher information is singular: the data cannot identify "
             f"{information.experiment.likelihood.space.describe(redundant)} separately. Fix or "
             'remove the redundant parameters, or use penalty="nml", which does not mind them.'
-        )
-
-
-def _refuse_repeats(experiment: Experiment, z: np.ndarray) -> None:
-    """A distribution that two distant points both give would be counted twice."""
-    likelihood = experiment.likelihood
-    if not isinstance(likelihood, Counts) or likelihood.unimodal:
-        return
-    theta = experiment.warp.inside(z[:32])
-    p = np.exp(likelihood.terms(theta))
-    expected = DataSets(np.nan_to_num(p) * 1e3)
-    found = experiment.climb(experiment.warp.inside(z[32:]), expected, Settings(passes=40))
-    ends, middles = (np.exp(likelihood.terms(x)) for x in (found.theta, (found.theta + theta) / 2))
-    twins = (np.abs(ends - p).max(axis=1) < 1e-7) & (np.abs(middles - p).max(axis=1) > 1e-2)
-    if np.sum(twins & (p.min(axis=1) > 1e-4)) > 1:
-        raise UnsupportedModelError(
-            f"Distant values of {experiment.names} give one distribution, as when labels can "
-            "switch, so the integral of the Fisher information would count it more than once. "
-            'Order or bound them so that each is given once, or use penalty="nml".'
         )

@@ -94,9 +94,19 @@ class Information:
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
         """(points, p, p); not finite at a point that is not valid."""
-        step = max(1, (1 << 16) // (self.experiment.likelihood.width * self.experiment.size))
         with np.errstate(all="ignore"):
-            return np.concatenate([self._at(z[i : i + step]) for i in range(0, len(z), step)])
+            return np.concatenate([self._at(z[part]) for part in self.chunks(len(z))])
+
+    def chunks(self, count: int) -> list[slice]:
+        """As many points at a time as have room for their slopes."""
+        step = max(1, (1 << 16) // (self.experiment.likelihood.width * self.experiment.size))
+        return [slice(first, first + step) for first in range(0, count, step)]
+
+    def arguments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The arguments of all the families (points, m), and their slopes (points, p, m)."""
+        found = [self._slopes(rows.arguments, z) for rows in self.rows if rows.arguments]
+        values, slopes = (np.concatenate(x, axis=-1) for x in zip(*found, strict=True))
+        return values, slopes
 
     def _at(self, z: np.ndarray) -> np.ndarray:
         likelihood, warp = self.experiment.likelihood, self.experiment.warp
