@@ -58,6 +58,7 @@ FIXED = {
         "y", pm.HalfNormal("a") * pt.exp(np.c_[x, x**2] @ standard(shape=2)), observed=counts
     ),
     "decay": lambda: normal(standard()[group] * pt.exp(-pm.HalfNormal("rate") * x)),
+    "thresholds": lambda: normal(pm.HalfNormal("slope") * (x - standard()[group])),
     "discrimination": lambda: discriminated(5),
     "conjugate": lambda: sharing_sigma(lambda s: design @ pm.Normal("b", 0, 10 * s, shape=2)),
     "conjugate, scaled": lambda: sharing_sigma(lambda s: design @ (s * standard(shape=2))),
@@ -130,6 +131,10 @@ REFUSED = {
     "wide prior, scaled": (
         lambda: normal((pm.HalfNormal("sd") * pm.Normal("z", 0, 3, shape=GROUPS))[group]),
         r"latent=\['z'\]",
+    ),
+    "shifted": (
+        lambda: normal((pm.HalfNormal("sd") * (standard() + 1))[group]),
+        r"'z' is multiplied by 'sd'.*latent=\['z'\]",
     ),
     "loadings": (
         lambda: binomial(pm.Normal("load", 1, 2, shape=ITEMS)[item] * standard()[group]),

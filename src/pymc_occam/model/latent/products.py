@@ -114,7 +114,7 @@ class ProductFinder:
         touched = (image != 0) & (base != 0) & np.isfinite(image + base)
         cleared = at({v: np.zeros(v.start.shape) for v in point})[0]
         doubled = operand_at(-2 * noise) - offset
-        if not touched.any() or cleared[touched].any() or not _same(doubled, -2 * image, touched):
+        if not touched.any() or not _same(doubled, -2 * image, touched):
             return
 
         # If each value is a multiple of one element, counting through the elements tells which.
@@ -128,13 +128,19 @@ class ProductFinder:
         square = size - 1 <= count <= size + 1
         # The values that a scale must stretch alike: those of one element, or else all.
         alike = (labels if picks else np.zeros_like(labels))[touched]
-        first = np.unique(alike, return_index=True, return_inverse=True)
+        _, firsts, places = np.unique(alike, return_index=True, return_inverse=True)
+        leaders = firsts[places]
+        if (shift := cleared[touched]).any():
+            # `sd * (z + 1)` may be a scaled effect; `slope * (x - z[group])` has a real slope.
+            by_element = picks and size > 1 and _same(shift, shift[leaders])
+            if not by_element or self._parents[operand] != {variable}:
+                return
 
         scales: set[Free] = set()
         loadings: set[Free] = set()
         for other in others:
             ratio = (at({other: self._general(other, again=True)})[1] / base)[touched]
-            if _same(ratio, ratio[first[1][first[2]]]) and not _same(ratio, np.ones(1)):
+            if _same(ratio, ratio[leaders]) and not _same(ratio, np.ones(1)):
                 (scales if (ratio > 0).all() else loadings).add(other)
             for moved in (1.3 * point[other], point[other] + 0.3):
                 ratio = (at({other: moved})[1] / base)[touched]
