@@ -254,6 +254,19 @@ def test_variance_at_zero(scale):
     assert (found.k, found.status) == (4, "boundary")
     np.testing.assert_allclose(found.estimate["u"], 0, atol=1e-6)
     assert "'sd'" in found.notes[1]
+    assert not any("widen" in note for note in found.notes)
+
+
+def test_another_bound_keeps_its_note_beside_a_variance_at_zero():
+    flat = y - by_group @ np.linalg.lstsq(by_group, y)[0]
+
+    def declare():
+        u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=GROUPS)
+        pm.Normal("y", u[group], pm.Uniform("noise", 50, 60), observed=flat)
+
+    [held] = [note for note in fit(declare).notes if "widen" in note]
+    assert "'noise'" in held
+    assert "'sd'" not in held
 
 
 def test_a_variance_that_cannot_be_told_from_the_noise_is_not_counted():

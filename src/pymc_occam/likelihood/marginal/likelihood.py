@@ -83,7 +83,7 @@ class MarginalLikelihood(Integral):
         while True:
             verdict = self._review(integrator, optimum.theta)
             if isinstance(verdict, str):
-                notes = self._describe(verdict, optimum) + optimum.notes
+                notes = self._describe(verdict, optimum)
                 return integrator, replace(optimum, notes=notes)
             integrator, optimum = verdict, self._refit(verdict, optimum)
 
@@ -133,13 +133,20 @@ class MarginalLikelihood(Integral):
             f"The random effects {self.names} are integrated out {method}. They are not counted "
             "in k, and their estimates are conditional modes."
         ]
-        vanished = optimum.diagnosis.on_bound & self.joint.squared
-        vanished &= optimum.theta < self.space.upper / 2
-        if vanished.any():
-            notes.append(
-                f"A variance in {self.space.describe(vanished)} is estimated at zero, so a model "
-                "with fewer random effects fits as well."
-            )
+        held, name = optimum.diagnosis.on_bound, self.space.describe
+        vanished = held & self.joint.squared & (optimum.theta < self.space.upper / 2)
+        if not vanished.any():
+            return (*notes, *optimum.notes)
+        notes.append(
+            f"A variance in {name(vanished)} is estimated at zero, so a model with fewer random "
+            "effects fits as well."
+        )
+        # No wider prior would free a variance, so the note on bounds keeps only the others.
+        for note in optimum.notes:
+            if "a bound of its prior" not in note:
+                notes.append(note)
+            elif (others := held & ~vanished).any():
+                notes.append(note.replace(name(held), name(others), 1))
         return tuple(notes)
 
 
