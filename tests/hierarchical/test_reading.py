@@ -233,3 +233,18 @@ def test_a_likelihood_potential_is_integrated_like_an_outcome():
     found = fit(declare, potentials={"rows": "likelihood"})
     expected = sm.MixedLM(y, design, group).fit(reml=False, gtol=1e-8).llf
     assert (found.log_likelihood, found.k) == (pytest.approx(expected), 4)
+
+
+@pytest.mark.parametrize("how", ["dist", "logp"])
+def test_a_scale_inside_a_custom_distribution_is_found(how):
+    def dist(mean, sd, z, sigma, size=None):
+        return pm.Normal.dist(mean + sd * z, sigma, size=size)
+
+    def declare():
+        own = dist if how == "dist" else lambda value, *args: pm.logp(dist(*args), value)
+        args = line(), pm.HalfNormal("sd"), standard()[group], pm.HalfNormal("sigma")
+        pm.CustomDist("y", *args, observed=y, **{how: own})
+
+    found = fit(declare)
+    expected = sm.MixedLM(y, design, group).fit(reml=False, gtol=1e-8).llf
+    assert (found.log_likelihood, found.k) == (pytest.approx(expected), 4)

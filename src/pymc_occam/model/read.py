@@ -15,11 +15,11 @@ from pymc_occam.likelihood.sample import Kind
 from pymc_occam.model import checks
 from pymc_occam.model.bambi import Centring, is_bambi, unwrap_bambi
 from pymc_occam.model.candidate import Candidate
-from pymc_occam.model.graphs import arguments_of, dependents, flatten, sources
+from pymc_occam.model.graphs import arguments_of, dependents, flatten, op_of, sources
 from pymc_occam.model.latent.find import find_latent, name_latent
 from pymc_occam.model.latent.rewrite import Effect, standardise, with_values
 from pymc_occam.model.likelihood import GraphLikelihood
-from pymc_occam.model.names import BaseModel
+from pymc_occam.model.names import BaseModel, CustomDistRV, CustomSymbolicDistRV
 from pymc_occam.model.outcomes import Point, Scored, filled, score_observed, score_potential
 from pymc_occam.model.parameters import (
     Layout,
@@ -147,6 +147,10 @@ def _latent(snapshot: Snapshot, candidate: Candidate) -> tuple[list[Free], list[
     rows, _ = sort_potentials(snapshot.potentials, candidate.potentials or {}, at)
     predictors = [potential.expression for potential in rows]
     for observed in snapshot.observed:
+        if isinstance(op_of(observed.dist), CustomDistRV | CustomSymbolicDistRV):
+            # The user's own function may apply a scale, which its arguments would not show.
+            predictors.append(score_observed(observed, at).terms)
+            continue
         counts = [x for x in observed.dist.owner.inputs if getattr(x, "dtype", "") == "int64"]
         predictors += [x for x in arguments_of(observed.dist) + counts if not at.is_fixed(x)]
     if candidate.latent is None:
