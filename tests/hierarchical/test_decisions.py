@@ -23,7 +23,7 @@ from hierarchical.grouped import (
 from scipy import stats
 
 import pymc_occam as oc
-from pymc_occam.likelihood.maximise import maximise
+from pymc_occam.likelihood.local.maximise import maximise
 from pymc_occam.model.read import read_likelihood
 
 QUIET = {"random_seed": 1, "progressbar": False}

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pymc_occam.api.candidates import name_of, read_one
-from pymc_occam.decision.bootstrap import atoms_for, draw_parameters
-from pymc_occam.decision.refit import Refits
-from pymc_occam.decision.tails import HEAVY_TAILS
+from pymc_occam.decision.base.tails import HEAVY_TAILS
+from pymc_occam.decision.refits.bootstrap import atoms_for, draw_parameters
+from pymc_occam.decision.refits.refit import Refits
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, fit_all, prepare, under
 from pymc_occam.dp.process import DirichletProcess

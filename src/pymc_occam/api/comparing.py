@@ -9,11 +9,11 @@ import numpy as np
 from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.api.comparison import Comparison
 from pymc_occam.api.traces import are_traces, as_draws, check_row_labels
-from pymc_occam.decision.distribution import describe_distributions
+from pymc_occam.decision.checks.distribution import describe_distributions
+from pymc_occam.decision.checks.predictive import Predictive
 from pymc_occam.decision.penalties import PenaltyChoice, Setting, check_penalty, compute_penalties
-from pymc_occam.decision.posterior import rank_posteriors, shared_units, weigh_posteriors
-from pymc_occam.decision.predictive import Predictive
 from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.traces.posterior import rank_posteriors, shared_units, weigh_posteriors
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, fit_all, prepare, weigh
 from pymc_occam.dp.process import DirichletProcess

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
-from pymc_occam.decision.distribution import Distributions, describe_distributions
+from pymc_occam.decision.checks.distribution import Distributions, describe_distributions
+from pymc_occam.decision.checks.predictive import FittedPredictive
 from pymc_occam.decision.penalties import PenaltyChoice, Setting, check_penalty, compute_penalties
-from pymc_occam.decision.posterior import is_posterior_penalty, rank_posteriors
-from pymc_occam.decision.predictive import FittedPredictive
 from pymc_occam.decision.ranking import Ranking
-from pymc_occam.decision.recovery import Recovery
-from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.refits.recovery import Recovery
+from pymc_occam.decision.refits.sensitivity import Sensitivity
+from pymc_occam.decision.traces.posterior import is_posterior_penalty, rank_posteriors
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.report.criteria import Criteria

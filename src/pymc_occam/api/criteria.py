@@ -10,7 +10,7 @@ from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.api.traces import as_draws, trace_of_model, traced_sample
 from pymc_occam.decision.criteria import fitted_column, posterior_columns
 from pymc_occam.decision.penalties import Setting, check_penalty
-from pymc_occam.decision.posterior import POSTERIOR_PENALTIES, Draws
+from pymc_occam.decision.traces.posterior import POSTERIOR_PENALTIES, Draws
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import fit_all, prepare, weigh
 from pymc_occam.errors import OccamError

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pymc_occam.api.candidates import name_of, read_one
-from pymc_occam.decision.tails import HEAVY_TAILS
+from pymc_occam.decision.base.tails import HEAVY_TAILS
 from pymc_occam.decision.weigh import check_prior, fit_all, prepare
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import FitError

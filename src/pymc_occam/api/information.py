@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_occam.decision.adequacy import FittedCells, fitted_cells, log_probabilities
+from pymc_occam.decision.checks.adequacy import FittedCells, fitted_cells, log_probabilities
 from pymc_occam.dp import information
 from pymc_occam.dp.cells import (
     Cells,

@@ -7,9 +7,9 @@ import pandas as pd
 from arviz_plots import PlotCollection
 
 from pymc_occam.api.comparison import Comparison, expect
-from pymc_occam.decision.posterior import POSTERIOR_PENALTIES
-from pymc_occam.decision.recovery import Recovery
-from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.refits.recovery import Recovery
+from pymc_occam.decision.refits.sensitivity import Sensitivity
+from pymc_occam.decision.traces.posterior import POSTERIOR_PENALTIES
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.report.criteria import Criteria
 from pymc_occam.report.plots.canvas import Options

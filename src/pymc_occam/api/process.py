@@ -4,7 +4,7 @@ from typing import Any
 
 from pymc_occam.dp import process
 from pymc_occam.dp.distributions import RandomDistributions
-from pymc_occam.model.base_measure import read_base
+from pymc_occam.model.base.measure import read_base
 
 __all__ = ["DirichletProcess", "RandomDistributions"]
 

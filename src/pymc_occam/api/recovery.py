@@ -7,9 +7,9 @@ from typing import Any
 
 from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.decision.penalties import COUNTING, PenaltyChoice, Setting, check_penalty
-from pymc_occam.decision.recovery import Recovery
-from pymc_occam.decision.simulation import recover
-from pymc_occam.decision.switches import NORMALISERS
+from pymc_occam.decision.refits.recovery import Recovery
+from pymc_occam.decision.refits.simulation import recover
+from pymc_occam.decision.refits.switches import NORMALISERS
 from pymc_occam.decision.weigh import fit_all, prepare
 from pymc_occam.errors import FitError
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from pymc_occam.api.candidates import check_candidates, read_all
 from pymc_occam.api.process import DirichletProcess
 from pymc_occam.decision.penalties import PenaltyChoice, check_penalty
-from pymc_occam.decision.sensitivity import Sensitivity
-from pymc_occam.decision.switches import Path
+from pymc_occam.decision.refits.sensitivity import Sensitivity
+from pymc_occam.decision.refits.switches import Path
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.decision.weigh import check_prior, prepare
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_occam.decision.posterior import Draws, is_posterior_penalty
+from pymc_occam.decision.traces.posterior import Draws, is_posterior_penalty
 from pymc_occam.errors import IncomparableError, UnsupportedModelError
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood

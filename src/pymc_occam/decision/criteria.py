@@ -8,8 +8,13 @@ import numpy as np
 from pymc_occam.decision.align import align
 from pymc_occam.decision.evidence import Evidence
 from pymc_occam.decision.penalties import Penalties, Setting, compute_penalties
-from pymc_occam.decision.posterior import Draws, rank_posteriors, shared_units, weigh_posteriors
 from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.traces.posterior import (
+    Draws,
+    rank_posteriors,
+    shared_units,
+    weigh_posteriors,
+)
 from pymc_occam.decision.units import UnitChoice
 from pymc_occam.errors import IncomparableError, OccamError
 from pymc_occam.likelihood.sample import Kind, Sample

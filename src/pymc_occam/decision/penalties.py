@@ -12,7 +12,7 @@ from pymc_occam.decision.normalised import NORMALISED, normalised_penalties
 from pymc_occam.decision.units import Units
 from pymc_occam.errors import UnsupportedModelError, naming
 from pymc_occam.likelihood.fit import Fit
-from pymc_occam.likelihood.standard_errors import whitened_scores
+from pymc_occam.likelihood.supremum.standard_errors import whitened_scores
 from pymc_occam.runtime import Runner
 
 type PenaltyChoice = str | Callable[[Fit], float] | Mapping[str, float]

@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from pymc_occam.decision.base.informed import Base, imagine
+from pymc_occam.decision.base.tails import HEAVY_TAILS
 from pymc_occam.decision.evidence import Atoms, Evidence, draw_log_scores
-from pymc_occam.decision.informed import Base, imagine
 from pymc_occam.decision.steps import on_same_steps
-from pymc_occam.decision.tails import HEAVY_TAILS
 from pymc_occam.decision.units import UnitChoice, Units
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import FitError, naming
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.status import Status
+from pymc_occam.likelihood.supremum.status import Status
 from pymc_occam.likelihood.transitions import ChainFit, ChainLikelihood
 from pymc_occam.runtime import Runner
 

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from pymc_occam.likelihood.frequencies import Table
-from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Differentiable, Likelihood, Walls, select, select_data
 from pymc_occam.likelihood.sample import Data, Kind, Outcome, Sample
+from pymc_occam.likelihood.supremum.optimum import Optimum
 from pymc_occam.likelihood.transitions import ChainLikelihood
 
 

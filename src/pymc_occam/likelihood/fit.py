@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_occam.likelihood.optimum import Optimum, Status, find_optimum
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.space import element_labels
-from pymc_occam.likelihood.standard_errors import standard_errors
+from pymc_occam.likelihood.supremum.optimum import Optimum, find_optimum
+from pymc_occam.likelihood.supremum.standard_errors import standard_errors
+from pymc_occam.likelihood.supremum.status import Status
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import xlogy
 
-from pymc_occam.likelihood.diagnose import Diagnosis
-from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.rank import Identification
-from pymc_occam.likelihood.status import Status
+from pymc_occam.likelihood.supremum.diagnose import Diagnosis
+from pymc_occam.likelihood.supremum.optimum import Optimum
+from pymc_occam.likelihood.supremum.rank import Identification
+from pymc_occam.likelihood.supremum.status import Status
 
 # The curvature is a dense matrix, so it is not kept for more coordinates than this.
 _MOST_CURVED = 2000

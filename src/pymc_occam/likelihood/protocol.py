@@ -14,7 +14,7 @@ from pymc_occam.likelihood.space import ParameterSpace
 from pymc_occam.likelihood.structure import Structure
 
 if TYPE_CHECKING:
-    from pymc_occam.likelihood.optimum import Optimum
+    from pymc_occam.likelihood.supremum.optimum import Optimum
 
 # Batches are cut so that no intermediate array outgrows the processor's cache by much.
 _CHUNK_ELEMENTS = 1 << 15

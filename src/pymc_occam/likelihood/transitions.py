@@ -12,11 +12,11 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.chain import Chain
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.frequencies import Table, coordinates, probabilities, table_of
-from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.sample import Data, Kind, Outcome, Sample
 from pymc_occam.likelihood.space import ParameterSpace, Variable
 from pymc_occam.likelihood.structure import Structure
+from pymc_occam.likelihood.supremum.optimum import Optimum
 
 PARAMETER, OUTCOME = "p", "y"
 

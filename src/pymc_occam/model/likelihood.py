@@ -13,12 +13,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.special import LogAddExp, LogSumExp
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.maximise import maximise
+from pymc_occam.likelihood.local.maximise import maximise
 from pymc_occam.likelihood.protocol import Likelihood, Walls
 from pymc_occam.likelihood.sample import Data, Kind, Sample
 from pymc_occam.likelihood.space import ParameterSpace
-from pymc_occam.likelihood.starts import ROUGHLY
 from pymc_occam.likelihood.structure import Structure
+from pymc_occam.likelihood.supremum.starts import ROUGHLY
 from pymc_occam.model import names
 from pymc_occam.model.functions import GraphFunction
 from pymc_occam.model.graphs import (

@@ -13,11 +13,11 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood import space as spaces
 from pymc_occam.model.boxes import Box, read_box
 from pymc_occam.model.graphs import op_of, peel, sources, substitute
+from pymc_occam.model.kinks import kinks
 from pymc_occam.model.numeric import evaluate
 from pymc_occam.model.outcomes import Point
 from pymc_occam.model.snapshot import Free, Node
 from pymc_occam.model.supports import MOST_CHOICES, read_choices
-from pymc_occam.model.walls import kinks
 
 # Fewer can be fitted; a larger model may still have a closed form or a known complexity.
 MOST_PARAMETERS = 100_000

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.likelihood.fit import Fit
+from pymc_occam.likelihood.local.ascent import Settings
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.structure import Structure, Table
 from pymc_occam.nml import fisher

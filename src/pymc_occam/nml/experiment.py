@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from pymc_occam.errors import FitError
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Differentiable, Likelihood, select_data
 from pymc_occam.likelihood.sample import Data
 from pymc_occam.likelihood.structure import Structure

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.ascent import Settings
+from pymc_occam.likelihood.local.ascent import Settings
 from pymc_occam.nml.experiment import DataSets, Experiment
 from pymc_occam.nml.information import Information
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_occam.errors import FitError
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.maximise import maximise
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.maximise import maximise
 from pymc_occam.nml.experiment import DataSets, Experiment
 from pymc_occam.nml.proposal import Mixture, log_sum_exp, student_draws, student_log_density
 from pymc_occam.nml.suprema import climb_from, further_start, possible_draws

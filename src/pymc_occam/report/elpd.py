@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 from arviz_stats.utils import ELPDData
 
-from pymc_occam.decision.leave_out import pareto_limit
-from pymc_occam.decision.posterior import UNRELIABLE
 from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.traces.leave_out import pareto_limit
+from pymc_occam.decision.traces.posterior import UNRELIABLE
 from pymc_occam.errors import UnsupportedModelError
 
 _MOST_POINTS = 20_000_000

@@ -12,8 +12,8 @@ import numpy as np
 from arviz_plots import PlotCollection
 
 from pymc_occam.decision.ranking import Ranking
-from pymc_occam.decision.recovery import Recovery
-from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.refits.recovery import Recovery
+from pymc_occam.decision.refits.sensitivity import Sensitivity
 from pymc_occam.report import text
 from pymc_occam.report.criteria import Criteria
 from pymc_occam.report.html import Table, criteria_table, ranking_table, render

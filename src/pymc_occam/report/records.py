@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_occam.decision.distribution import Distributions
+from pymc_occam.decision.checks.distribution import Distributions
 from pymc_occam.decision.penalties import (
     COUNTING,
     Penalties,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_occam.decision.distribution import Distribution, Distributions
+from pymc_occam.decision.checks.distribution import Distribution, Distributions
 from pymc_occam.decision.evidence import Atoms, Evidence, PosteriorScores
 from pymc_occam.decision.penalties import Penalties, Penalty
 from pymc_occam.decision.ranking import Ranking

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from pymc_occam.decision.posterior import UNRELIABLE
 from pymc_occam.decision.ranking import TIE, Ranking
+from pymc_occam.decision.traces.posterior import UNRELIABLE
 
 _FORMATS = {
     "utility": "{:z.2f}",

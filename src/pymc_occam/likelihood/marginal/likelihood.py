@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.likelihood.local.maximise import maximise
 from pymc_occam.likelihood.marginal import LOO_REMEDY
 from pymc_occam.likelihood.marginal.choice import choose_integrator
 from pymc_occam.likelihood.marginal.groups import group_rows
@@ -19,10 +20,10 @@ from pymc_occam.likelihood.marginal.integrator import Integrator
 from pymc_occam.likelihood.marginal.pattern import Pattern
 from pymc_occam.likelihood.marginal.probing import Witness
 from pymc_occam.likelihood.marginal.quadrature import Quadrature
-from pymc_occam.likelihood.maximise import maximise
-from pymc_occam.likelihood.optimum import Optimum, Status, find_optimum
 from pymc_occam.likelihood.sample import Sample
-from pymc_occam.likelihood.starts import ROUGHLY
+from pymc_occam.likelihood.supremum.optimum import Optimum, find_optimum
+from pymc_occam.likelihood.supremum.starts import ROUGHLY
+from pymc_occam.likelihood.supremum.status import Status
 
 # A maximum that a finer rule moves by more nats than this may be an artefact of the rougher one.
 _SUSPECT = 0.1

@@ -27,11 +27,12 @@ from pymc_occam.model.graphs import (
     op_of,
     sources,
 )
+from pymc_occam.model.kinks import kinks
 from pymc_occam.model.latent.rewrite import Effect
 from pymc_occam.model.likelihood import GraphLikelihood
 from pymc_occam.model.outcomes import Point, Scored
 from pymc_occam.model.simulate import Sampler
-from pymc_occam.model.walls import kinks, support_margins
+from pymc_occam.model.walls import support_margins
 
 _MOST_CONSTRAINT_ELEMENTS = 2e6
 

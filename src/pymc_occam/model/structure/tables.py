@@ -15,12 +15,12 @@ from pymc_occam.likelihood.protocol import Walls
 from pymc_occam.likelihood.structure import Linear, Table
 from pymc_occam.model.functions import GraphFunction
 from pymc_occam.model.graphs import flatten, substitute
+from pymc_occam.model.kinks import kinks
 from pymc_occam.model.parameters import Parameter
 from pymc_occam.model.structure.cells import Cells, line_names, lines_of
 from pymc_occam.model.structure.elements import Elements
 from pymc_occam.model.structure.identities import Identities, combine, scramble
 from pymc_occam.model.structure.linear import read_affine
-from pymc_occam.model.walls import kinks
 
 if TYPE_CHECKING:
     from pymc_occam.model.likelihood import GraphLikelihood

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pymc_occam.decision.distribution import Distribution
-from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.checks.distribution import Distribution
+from pymc_occam.decision.refits.sensitivity import Sensitivity
 from pymc_occam.report.labels import object_array
 from pymc_occam.report.plots.canvas import (
     GUIDE,

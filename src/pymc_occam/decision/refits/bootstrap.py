@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.decision.forecast import Forecast
-from pymc_occam.decision.informed import Base
-from pymc_occam.decision.refit import Refits, Refitter
+from pymc_occam.decision.base.informed import Base
+from pymc_occam.decision.refits.forecast import Forecast
+from pymc_occam.decision.refits.refit import Refits, Refitter
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.weights import gamma_weights
 from pymc_occam.likelihood.fit import Fit

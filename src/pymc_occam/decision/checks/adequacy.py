@@ -11,9 +11,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pymc_occam.decision.align import align
-from pymc_occam.decision.meaning import interpret, places
-from pymc_occam.decision.transfer import as_data
-from pymc_occam.decision.trials import counts_and_offsets, trial_shares
+from pymc_occam.decision.base.meaning import interpret, places
+from pymc_occam.decision.base.transfer import as_data
+from pymc_occam.decision.base.trials import counts_and_offsets, trial_shares
 from pymc_occam.decision.units import Units, find_units
 from pymc_occam.decision.weigh import check_prior
 from pymc_occam.dp.cells import listed

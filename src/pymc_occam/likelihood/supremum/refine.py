@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.curvature import amplification
-from pymc_occam.likelihood.diagnose import Diagnosis
-from pymc_occam.likelihood.maximise import Maxima, maximise
-from pymc_occam.likelihood.objective import Objective
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.curvature import amplification
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.objective import Objective
 from pymc_occam.likelihood.protocol import Likelihood
+from pymc_occam.likelihood.supremum.diagnose import Diagnosis
 
 # Once redundant coordinates are held, no direction needs damping.
 POLISHING = Settings(ridge=1e-24)

@@ -6,19 +6,17 @@ from functools import cached_property
 import numpy as np
 
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.likelihood import refine
-from pymc_occam.likelihood.diagnose import Diagnosis, diagnose
-from pymc_occam.likelihood.maximise import Maxima, maximise
-from pymc_occam.likelihood.objective import Objective
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.objective import Objective
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.rank import Identification, count_choices, identify
-from pymc_occam.likelihood.refine import POLISHING as POLISHING
-from pymc_occam.likelihood.refine import objective_at
-from pymc_occam.likelihood.search import search
-from pymc_occam.likelihood.singularities import explain_unbounded, singular
 from pymc_occam.likelihood.space import MOST_FITTED
-from pymc_occam.likelihood.status import Status as Status
-from pymc_occam.likelihood.status import describe
+from pymc_occam.likelihood.supremum import refine
+from pymc_occam.likelihood.supremum.diagnose import Diagnosis, diagnose
+from pymc_occam.likelihood.supremum.rank import Identification, count_choices, identify
+from pymc_occam.likelihood.supremum.refine import objective_at
+from pymc_occam.likelihood.supremum.search import search
+from pymc_occam.likelihood.supremum.singularities import explain_unbounded, singular
+from pymc_occam.likelihood.supremum.status import Status, describe
 
 _MOST_NOISE = 0.08
 # Here the distance from a shape's limit and the rounding error of log-gamma are both near 1e-7.

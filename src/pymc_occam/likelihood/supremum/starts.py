@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.chart import Chart
-from pymc_occam.likelihood.curvature import conditional_errors
-from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.chart import Chart
+from pymc_occam.likelihood.local.curvature import conditional_errors
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
 
 ROUGHLY = Settings(tolerance=1e-3, verify=False, kinks=False, passes=60)

@@ -15,8 +15,8 @@ from pytensor.tensor.random.basic import BinomialRV, MultinomialRV
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.measure import MAX_LISTED_ATOMS, Atoms, BaseMeasure
 from pymc_occam.model.bambi import is_bambi, unwrap_bambi
-from pymc_occam.model.base_draws import Simulated
-from pymc_occam.model.base_families import stand_in
+from pymc_occam.model.base.draws import Simulated
+from pymc_occam.model.base.families import stand_in
 from pymc_occam.model.chains import read_chain_likelihood
 from pymc_occam.model.checks import is_random
 from pymc_occam.model.graphs import op_of

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_occam.likelihood.curvature import amplification
-from pymc_occam.likelihood.diagnose import diagnose
-from pymc_occam.likelihood.maximise import maximise
-from pymc_occam.likelihood.optimum import Optimum
+from pymc_occam.likelihood.local.curvature import amplification
+from pymc_occam.likelihood.local.maximise import maximise
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.refine import POLISHING, objective_at
+from pymc_occam.likelihood.supremum.diagnose import diagnose
+from pymc_occam.likelihood.supremum.optimum import Optimum
+from pymc_occam.likelihood.supremum.refine import POLISHING, objective_at
 
 
 def standard_errors(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:

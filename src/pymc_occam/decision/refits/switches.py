@@ -10,10 +10,10 @@ from scipy.optimize import brentq
 
 from pymc_occam.decision.penalties import Penalties, PenaltyChoice, Setting, compute_penalties
 from pymc_occam.decision.ranking import TIE, Ranking
-from pymc_occam.decision.sensitivity import Sensitivity
+from pymc_occam.decision.refits.sensitivity import Sensitivity
 from pymc_occam.decision.weigh import Field, fit_all, weigh
 from pymc_occam.likelihood.fit import Fit
-from pymc_occam.likelihood.status import Status
+from pymc_occam.likelihood.supremum.status import Status
 from pymc_occam.runtime import Runner
 
 # These are costly, and depend on the model and not on its estimate.

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_occam.likelihood.chart import Chart
+from pymc_occam.likelihood.local.chart import Chart
 from pymc_occam.likelihood.protocol import Likelihood, select, select_data, weighted_sum
 from pymc_occam.likelihood.sample import Data
 

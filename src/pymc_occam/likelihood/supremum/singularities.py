@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.sample import Kind
 

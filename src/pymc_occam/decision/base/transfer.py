@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_occam.decision.align import Alignment
-from pymc_occam.decision.transformations import IDENTITY, Transformation, transformation_of
+from pymc_occam.decision.base.transformations import IDENTITY, Transformation, transformation_of
 from pymc_occam.errors import IncomparableError
 from pymc_occam.likelihood.sample import Data, Kind
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from pymc_occam.likelihood.ascent import Ascent, Settings
-from pymc_occam.likelihood.objective import Objective, Trespass
+from pymc_occam.likelihood.local.ascent import Ascent, Settings
+from pymc_occam.likelihood.local.objective import Objective, Trespass
 from pymc_occam.likelihood.protocol import Likelihood, select_data
 from pymc_occam.likelihood.sample import Data
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.likelihood import curvature
-from pymc_occam.likelihood.objective import Objective
+from pymc_occam.likelihood.local import curvature
+from pymc_occam.likelihood.local.objective import Objective
 
 _EPS = np.finfo(float).eps
 # A member whose line search drowns in rounding error this close to the top has converged.

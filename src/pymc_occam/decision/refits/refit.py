@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_occam.likelihood.ascent import Settings
 from pymc_occam.likelihood.frequencies import coordinates, table_of
-from pymc_occam.likelihood.maximise import Maxima, maximise
-from pymc_occam.likelihood.optimum import Optimum
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood, select, select_data
 from pymc_occam.likelihood.sample import Data
-from pymc_occam.likelihood.singularities import singular
-from pymc_occam.likelihood.status import Status
+from pymc_occam.likelihood.supremum.optimum import Optimum
+from pymc_occam.likelihood.supremum.singularities import singular
+from pymc_occam.likelihood.supremum.status import Status
 from pymc_occam.likelihood.transitions import ChainLikelihood
 
 # Within about a thousandth of a standard error of the maximum.

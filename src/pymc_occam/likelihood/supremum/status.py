@@ -4,11 +4,11 @@ from enum import StrEnum
 
 import numpy as np
 
-from pymc_occam.likelihood.diagnose import Diagnosis
-from pymc_occam.likelihood.maximise import Maxima
+from pymc_occam.likelihood.local.maximise import Maxima
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.rank import Identification
-from pymc_occam.likelihood.search import Summit
+from pymc_occam.likelihood.supremum.diagnose import Diagnosis
+from pymc_occam.likelihood.supremum.rank import Identification
+from pymc_occam.likelihood.supremum.search import Summit
 
 
 class Status(StrEnum):

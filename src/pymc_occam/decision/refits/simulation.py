@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from pymc_occam.decision.align import Alignment
+from pymc_occam.decision.base.transfer import as_data, as_entries, censoring_limits, log_slopes
+from pymc_occam.decision.base.transformations import UNKNOWN_TRANSFORMATION, transformation_of
 from pymc_occam.decision.penalties import (
     COUNTING,
     PenaltyChoice,
@@ -15,10 +17,8 @@ from pymc_occam.decision.penalties import (
     compute_penalties,
 )
 from pymc_occam.decision.ranking import TIE
-from pymc_occam.decision.recovery import Recovery
-from pymc_occam.decision.refit import Refitter
-from pymc_occam.decision.transfer import as_data, as_entries, censoring_limits, log_slopes
-from pymc_occam.decision.transformations import UNKNOWN_TRANSFORMATION, transformation_of
+from pymc_occam.decision.refits.recovery import Recovery
+from pymc_occam.decision.refits.refit import Refitter
 from pymc_occam.errors import IncomparableError, UnsupportedModelError, naming
 from pymc_occam.likelihood.chain import Chain
 from pymc_occam.likelihood.frequencies import maximum, parameter_count, probabilities

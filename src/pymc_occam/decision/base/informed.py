@@ -9,19 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from pymc_occam.decision.meaning import interpret, places
-from pymc_occam.decision.tails import finite_start
-from pymc_occam.decision.transfer import as_data, as_entries, censoring_limits, log_slopes
-from pymc_occam.decision.trials import check_trials, counts_and_offsets, trial_shares
+from pymc_occam.decision.base.meaning import interpret, places
+from pymc_occam.decision.base.tails import finite_start
+from pymc_occam.decision.base.transfer import as_data, as_entries, censoring_limits, log_slopes
+from pymc_occam.decision.base.trials import check_trials, counts_and_offsets, trial_shares
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.nodes import Slots, make_nodes
 from pymc_occam.errors import naming
 from pymc_occam.likelihood.augmented import Augmented
 from pymc_occam.likelihood.fit import Fit
 from pymc_occam.likelihood.measure import BaseMeasure
-from pymc_occam.likelihood.optimum import Optimum
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.sample import Data
+from pymc_occam.likelihood.supremum.optimum import Optimum
 
 _NOTABLE_ERROR = 0.005
 _FAR_MASS = 1e-14

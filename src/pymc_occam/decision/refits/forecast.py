@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.likelihood.optimum import Optimum
+from pymc_occam.likelihood.supremum.optimum import Optimum
 
 # The most monomials worth keeping at each degree, and the most coefficients in all.
 _MONOMIALS = {4: 70, 3: 120, 2: 300}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.decision.predictive import Predictive
+from pymc_occam.decision.checks.predictive import Predictive
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.process import DirichletProcess
 from pymc_occam.errors import UnsupportedModelError

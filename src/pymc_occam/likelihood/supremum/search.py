@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_occam.errors import FitError
-from pymc_occam.likelihood import singularities
-from pymc_occam.likelihood.ascent import Settings
-from pymc_occam.likelihood.maximise import Maxima, maximise
+from pymc_occam.likelihood.local.ascent import Settings
+from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.rounding import rounding_error
-from pymc_occam.likelihood.starts import finite_start, first_ascents, other_starts
+from pymc_occam.likelihood.supremum import singularities
+from pymc_occam.likelihood.supremum.rounding import rounding_error
+from pymc_occam.likelihood.supremum.starts import finite_start, first_ascents, other_starts
 
 # Array elements that the extra starts may touch in one pass of the ascent.
 _BUDGET = 150_000

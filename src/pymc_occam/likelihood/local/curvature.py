@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.likelihood.objective import Objective
+from pymc_occam.likelihood.local.objective import Objective
 
 _EPS = np.finfo(float).eps
 # Differences cannot tell smaller relative eigenvalues from zero.

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_occam.decision.align import Alignment, align
-from pymc_occam.decision.efficiency import mean_effective_size
 from pymc_occam.decision.evidence import Atoms, Evidence, PosteriorScores, draw_log_scores
-from pymc_occam.decision.leave_out import pareto_limit, score_units
 from pymc_occam.decision.penalties import Penalties, Penalty
 from pymc_occam.decision.ranking import Ranking
+from pymc_occam.decision.traces.efficiency import mean_effective_size
+from pymc_occam.decision.traces.leave_out import pareto_limit, score_units
 from pymc_occam.decision.units import UnitChoice, Units, find_units
 from pymc_occam.errors import IncomparableError, UnsupportedModelError
-from pymc_occam.likelihood.optimum import Status
 from pymc_occam.likelihood.sample import Kind, Sample
+from pymc_occam.likelihood.supremum.status import Status
 from pymc_occam.runtime import Runner, seed_sequence
 
 POSTERIOR_PENALTIES = ("loo", "waic")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pymc_occam.decision.transformations import UNKNOWN_TRANSFORMATION, transformation_of
+from pymc_occam.decision.base.transformations import UNKNOWN_TRANSFORMATION, transformation_of
 from pymc_occam.decision.units import Units
 from pymc_occam.dp.base import as_measure
 from pymc_occam.dp.finite import FiniteMeasure

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.likelihood.objective import Objective
-from pymc_occam.likelihood.rounding import rounding_error
+from pymc_occam.likelihood.local.objective import Objective
+from pymc_occam.likelihood.supremum.rounding import rounding_error
 
 _LEVEL = 1e-8
 

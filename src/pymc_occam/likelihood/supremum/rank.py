@@ -10,9 +10,9 @@ import numpy as np
 import scipy.linalg
 
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.likelihood.maximise import Maxima
+from pymc_occam.likelihood.local.maximise import Maxima
 from pymc_occam.likelihood.protocol import Likelihood
-from pymc_occam.likelihood.starts import scatter
+from pymc_occam.likelihood.supremum.starts import scatter
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Jobs that fit again and again: the posterior bootstrap, recovery and sensitivity."""

@@ -1,0 +1,1 @@
+"""Posterior draws as candidates, scored by LOO or WAIC."""

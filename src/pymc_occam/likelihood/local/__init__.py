@@ -1,0 +1,1 @@
+"""The one maximiser: a batched ascent from each of many starts."""

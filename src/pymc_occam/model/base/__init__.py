@@ -1,0 +1,1 @@
+"""PyMC distributions and models as base measures."""
