@@ -43,15 +43,20 @@ EXPRESSIONS = {
 def test_values_and_gradients_match_pytensor(name):
     x, i = pt.matrix(shape=(3, 3)), pt.vector(shape=(3,), dtype="int64")
     value = EXPRESSIONS[name](x, i)
-    outputs = [value, pt.grad(pt.sin(value).sum(), x)]
+    weights = value.type()
+    outputs = [value, pt.grad(None, x, known_grads={pt.sin(value) / x[0, 0]: weights})]
     rng = np.random.default_rng(0)
     points, indices = rng.uniform(0.5, 1.5, (4, 3, 3)), rng.integers(3, size=(4, 3))
+    shape = Program({x: points[0], i: indices[0]}, [value]).shapes[0]
+    inputs = {x: points, i: indices, weights: rng.normal(size=(4, *shape))}
     with pytensor.config.change_flags(cxx=""):
         reference = pytensor.function(
-            [x, i], outputs, mode="FAST_COMPILE", on_unused_input="ignore"
+            list(inputs), outputs, mode="FAST_COMPILE", on_unused_input="ignore"
         )
-        expected = [reference(*member) for member in zip(points, indices, strict=True)]
-    results = Program({x: points[0], i: indices[0]}, outputs)(points, indices)
+        expected = [reference(*member) for member in zip(*inputs.values(), strict=True)]
+    results = Program({v: a[0] for v, a in inputs.items()}, outputs, None, weights)(
+        *inputs.values()
+    )
     for result, wanted in zip(results, zip(*expected, strict=True), strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-9, atol=1e-12)
 

@@ -96,14 +96,14 @@ class GraphFunction:
     def _program(self, with_gradient: bool, new_data: bool) -> Any:
         if (with_gradient, new_data) not in self._programs:
             inputs = dict([self.point]) | (self.data if new_data else {})
-            outputs = [self.stable]
+            outputs, weights = [self.stable], None
             if with_gradient:
                 assert self.gradient is not None
                 weights, *outputs = self.gradient
                 inputs[weights] = np.ones(self(self.point[1][None]).shape[1])
             fixed = {} if new_data else self.data
             self._programs[with_gradient, new_data] = (
-                Program(inputs, outputs, fixed)
+                Program(inputs, outputs, fixed, weights)
                 if self.backend is None
                 else _Compiled(list(inputs), outputs, fixed, self.backend)
             )

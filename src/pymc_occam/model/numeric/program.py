@@ -20,6 +20,8 @@ class Program:
         An example of each argument, without the batch axis. Later calls keep its shape.
     fixed
         Values that never change, so that all that depends only on them is computed once.
+    cotangent
+        The input in which a gradient is linear. Products with it may be reordered.
 
     Attributes
     ----------
@@ -36,10 +38,11 @@ class Program:
         inputs: Mapping[Variable, Any],
         outputs: Sequence[Variable],
         fixed: Mapping[Variable, Any] | None = None,
+        cotangent: Variable | None = None,
     ) -> None:
         known = {v: Value(batched(x), constant=True) for v, x in (fixed or {}).items()}
         arguments = {v: Value(batched(x), constant=False) for v, x in inputs.items()}
-        tracer = Tracer()
+        tracer = Tracer([] if cotangent is None else [arguments[cotangent]])
         with np.errstate(all="ignore"):
             results = tracer.trace(known | arguments, outputs)
         self.shapes = [result.shape for result in results]

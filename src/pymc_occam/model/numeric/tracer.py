@@ -1,6 +1,6 @@
 """Turns a graph into a list of NumPy calls by running it once on examples."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import itemgetter
@@ -10,7 +10,8 @@ import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_occam.model.numeric.elementwise import numpy_function, simplified
@@ -20,6 +21,7 @@ from pymc_occam.model.numeric.random import random_kernel
 from pymc_occam.model.numeric.values import Kernel, Value, batched, stretch
 
 _LARGE = 256
+_PRODUCTS = (np.multiply, np.true_divide, np.negative)
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ class Tracer:
     """Folds constants and shapes, and shares repeated work.
 
     A function of scalars and of one array with few distinct values, such as
-    ``gammaln(counts + alpha)``, is computed once for each distinct value.
+    ``gammaln(counts + alpha)``, is computed once for each distinct value. In a gradient, which is
+    all that depends on `cotangents`, scalar factors are carried along and applied after the sums.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cotangents: Collection[Value] = ()) -> None:
+        self._backward = set(cotangents)
+        self._factored: dict[Value, tuple[Value, Value]] = {}
         self.steps: list[Step] = []
         self.looping: set[Kernel] = set()
         self._seen: dict[Hashable, Value] = {}
@@ -85,6 +90,9 @@ class Tracer:
         kernel = kernel or linalg_kernel(node, args) or kernel_for(op, node, args)
         if kernel is None:
             self.looping.add(kernel := one_at_a_time(node))
+        if isinstance(op, Sum | DimShuffle | Dot) and args[-1] in self._factored:
+            factor, rest = self._factored[args[-1]]
+            return [self._times(factor, self._call(kernel, [*args[:-1], rest], key=op))]
         if len(node.outputs) == 1:
             return [self._call(kernel, args, key=op)]
         results = kernel(*(arg.example for arg in args))
@@ -121,6 +129,8 @@ class Tracer:
         if cheaper is None:
             return operands[0]
         key = key if cheaper is function else cheaper
+        if cheaper in _PRODUCTS and any(x in self._backward and x.size > 1 for x in operands):
+            return self._product(cheaper, operands)
         levels = self._shared_levels(operands)
         if levels is None:
             return self._call(cheaper, operands, key)
@@ -128,6 +138,37 @@ class Tracer:
         result = self._call(lambda x: np.take(x, levels.level, axis=1), [table], levels)
         self._tables[result] = (levels, table)
         return result
+
+    def _product(self, function: Kernel, operands: list[Value]) -> Value:
+        """Multiply the scalars by each other, and the arrays by each other."""
+        if function is np.negative:
+            function, operands = np.multiply, [*operands, self._constant(batched(-1.0))]
+        one = self._constant(batched(1.0))
+        parts = [
+            self._factored.get(x, (one, x)) if x.size > 1 else (self._reshaped(x, ()), None)
+            for x in operands
+        ]
+        factor = self._map(function, [scalar for scalar, _ in parts], function)
+        arrays = [array for _, array in parts if array is not None]
+        if function is np.true_divide and parts[0][1] is None:
+            arrays.insert(0, one)
+        return self._times(
+            factor, self._call(function, arrays, function) if arrays[1:] else arrays[0]
+        )
+
+    def _times(self, factor: Value, array: Value) -> Value:
+        scalar = self._reshaped(factor, (1,) * len(array.shape))
+        cheaper, operands = simplified(np.multiply, [array, scalar])
+        if cheaper is None:
+            return operands[0]
+        result = self._call(cheaper, operands, cheaper)
+        self._factored[result] = (factor, array)
+        return result
+
+    def _reshaped(self, scalar: Value, shape: tuple[int, ...]) -> Value:
+        if scalar.shape == shape:
+            return scalar
+        return self._call(lambda x: x.reshape(len(x), *shape), [scalar], ("reshape", shape))
 
     def _shared_levels(self, args: list[Value]) -> _Levels | None:
         """The levels over which all the operands are constant, if they are few."""
@@ -155,7 +196,7 @@ class Tracer:
 
     def _table(self, arg: Value, levels: _Levels) -> Value:
         if arg.size == 1:
-            return self._call(lambda x: x.reshape(-1, 1), [arg], "column")
+            return self._reshaped(arg, (1,))
         if arg.constant:
             return self._call(lambda x: x.reshape(1, -1)[:, levels.first], [arg], (levels, "table"))
         return self._tables[arg][1]
@@ -178,6 +219,8 @@ class Tracer:
             else:
                 self._seen[signature] = Value(_light(result), constant=False)
                 self.steps.append(Step(kernel, tuple(args), self._seen[signature]))
+                if not self._backward.isdisjoint(args):
+                    self._backward.add(self._seen[signature])
         return self._seen[signature]
 
     def _constant(self, array: np.ndarray) -> Value:
