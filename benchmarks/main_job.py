@@ -33,10 +33,10 @@ def sample_and_compare(models):
 
 
 def seconds_for(job):
-    """Imports are excluded; compilation is not."""
-    models, compare = logistic_regressions(3000, (1, 2, 4)), oc.compare
+    """Compilation is included, and so are the modules that `oc.compare` loads on first use."""
+    models = logistic_regressions(3000, (1, 2, 4))
     jobs = {
-        "compare": lambda: compare(models, random_seed=1),
+        "compare": lambda: oc.compare(models, random_seed=1),
         "sample": lambda: sample_and_compare(models),
         "find_MAP": lambda: [pm.find_MAP(model=m, progressbar=False) for m in models.values()],
     }

@@ -22,7 +22,6 @@ _NAMES = {
     "fia": "FIA's approximation to log NML",
     "jeffreys": "the marginal likelihood under Jeffreys' prior",
 }
-NORMALISED = tuple(_NAMES)
 
 
 def normalised_penalties(penalty: str, fits: Mapping[str, Fit], n: int, runner: Runner) -> Found:

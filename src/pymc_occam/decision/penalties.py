@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_occam.decision.normalised import NORMALISED, normalised_penalties
 from pymc_occam.decision.units import Units
 from pymc_occam.errors import UnsupportedModelError, naming
 from pymc_occam.likelihood.fit import Fit
@@ -90,6 +89,8 @@ def _takeuchi(name: str, setting: Setting) -> Penalty:
 
 def _normalised(penalty: str) -> Rule:
     def apply(setting: Setting) -> tuple[dict[str, Penalty], tuple[str, ...]]:
+        from pymc_occam.decision.normalised import normalised_penalties
+
         found, notes = normalised_penalties(penalty, setting.fits, setting.units.n, setting.runner)
         return {name: Penalty(**vars(result)) for name, result in found.items()}, notes
 
@@ -98,7 +99,7 @@ def _normalised(penalty: str) -> Rule:
 
 COUNTING = ("none", "aic", "aicc", "bic")
 RULES: dict[str, Rule] = {name: _counting(name) for name in COUNTING} | {"tic": _each(_takeuchi)}
-RULES |= {name: _normalised(name) for name in NORMALISED}
+RULES |= {name: _normalised(name) for name in ("nml", "lnml", "fia", "jeffreys")}
 
 
 def check_penalty(penalty: PenaltyChoice, names: list[str]) -> None:

@@ -149,8 +149,9 @@ def _designs(linear: Program, likelihood: Likelihood) -> list[Any]:
     size = likelihood.space.size
     points, columns = _FAR * np.eye(size), []
     origin = linear(np.zeros((1, size)))
-    for part in likelihood.chunks(size):
-        slopes = [(x - x0) / _FAR for x, x0 in zip(linear(points[part]), origin, strict=True)]
+    # Several columns at a time, since each product reads the whole design from memory.
+    for part in np.array_split(points, -(-size // 16)):
+        slopes = [(x - x0) / _FAR for x, x0 in zip(linear(part), origin, strict=True)]
         columns.append([scipy.sparse.csr_array(x) if size > 50 else x for x in slopes])
     if size <= 50:
         return [np.vstack(parts).T for parts in zip(*columns, strict=True)]

@@ -21,7 +21,7 @@ from pymc_occam.likelihood.transitions import ChainLikelihood
 _CAREFUL = Settings(tolerance=1e-6)
 _PROBES = 16
 # Numbers held for one block of refits. It depends on the model alone, and so do the results.
-_BLOCK_NUMBERS, _MOST_MEMBERS = 2**20, 1000
+_BLOCK_NUMBERS, _MOST_MEMBERS = 2**21, 1000
 
 
 class Refits(NamedTuple):

@@ -1,7 +1,5 @@
 """The marginal likelihood, with its integrator checked where it matters: at the maximum."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -11,7 +9,7 @@ from scipy.sparse import csr_array
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood.local.maximise import maximise
-from pymc_occam.likelihood.marginal import LOO_REMEDY
+from pymc_occam.likelihood.marginal import LOO_REMEDY, integrating
 from pymc_occam.likelihood.marginal.choice import choose_integrator
 from pymc_occam.likelihood.marginal.groups import group_rows
 from pymc_occam.likelihood.marginal.integral import Integral, Joint
@@ -149,17 +147,6 @@ class MarginalLikelihood(Integral):
             elif (others := held & ~vanished).any():
                 notes.append(note.replace(name(held), name(others), 1))
         return tuple(notes)
-
-
-@contextmanager
-def integrating(names: str) -> Iterator[None]:
-    """Put the effects' names in front of the reason for a refusal raised inside."""
-    try:
-        yield
-    except UnsupportedModelError as error:
-        raise UnsupportedModelError(
-            f"The random effects {names} cannot be integrated out reliably: {error}"
-        ) from None
 
 
 def _general_points(joint: Joint) -> np.ndarray:

@@ -12,10 +12,10 @@ from pytensor.graph import Variable
 from pytensor.tensor.random.basic import NormalRV
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.marginal import LOO_REMEDY
+from pymc_occam.likelihood.marginal import LOO_REMEDY, integrating
 from pymc_occam.likelihood.marginal.integral import Joint
 from pymc_occam.likelihood.marginal.integrand import Integrand
-from pymc_occam.likelihood.marginal.likelihood import MarginalLikelihood, integrating
+from pymc_occam.likelihood.marginal.likelihood import MarginalLikelihood
 from pymc_occam.likelihood.marginal.linear import LONG_STEP
 from pymc_occam.likelihood.marginal.probing import Witness
 from pymc_occam.model.graphs import (

@@ -10,8 +10,7 @@ from pytensor.graph import Variable
 from pytensor.tensor.elemwise import DimShuffle
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.likelihood.marginal import LOO_REMEDY
-from pymc_occam.likelihood.marginal.likelihood import integrating
+from pymc_occam.likelihood.marginal import LOO_REMEDY, integrating
 from pymc_occam.model import names
 from pymc_occam.model.graphs import has_loop, op_of, substitute
 from pymc_occam.model.latent.families import Form, bounded_form, family_of, standard_form
