@@ -16,7 +16,7 @@ import pymc_occam as oc
 
 # One person's share of Bröder & Schütz (2009, experiment 3): old items, then new ones.
 TRIALS = np.array([6, 15, 30, 45, 54, 54, 45, 30, 15, 6])
-# R's MPTinR took this long for the same FIA on the reference hardware. It is not run here.
+# R's MPTinR took this long for the same FIA on two such cores. It is not run here.
 MPTINR_SECONDS = 1.6
 
 

@@ -30,7 +30,8 @@ def plainly_regular(best: Maxima, diagnosis: Diagnosis) -> bool:
 def polish(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> Maxima:
     """Climb on without damping, moving only the identified coordinates."""
     same = free.sum() == best.basis.shape[1]
-    if same and found.noise > 1e-4 and not found.runaway.any():
+    # Amid rounding error, a curvature that checks out is not worth the risk of another.
+    if same and found.noise > 1e-4 and not (found.runaway.any() or found.vague):
         return best
     polished = maximise(likelihood, best.theta, free=free, settings=POLISHING)
     worse = polished.value[0] < best.value[0] - 1e-7 or not polished.converged[0]
