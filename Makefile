@@ -3,6 +3,9 @@
 UV := .tools/bin/uv
 RUN := $(UV) run
 
+# A parent process started through pyenv sets these, and they would override .python-version.
+unexport PYENV_VERSION PYENV_DIR
+
 .PHONY: demo test lint docs examples benchmarks
 
 demo: $(UV)
