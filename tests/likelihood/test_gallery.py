@@ -278,6 +278,27 @@ def sigmoid_dose_response(rng):
 
 
 @gallery
+def spectral_peak_far_from_its_prior(rng):
+    x = np.linspace(400, 700, 150)
+    y = 5 * np.exp(-(((x - 612) / 6) ** 2)) + rng.normal(0, 0.5, 150)
+    mean = pm.Normal("height") * pt.exp(-(((x - pm.Normal("at")) / pm.HalfNormal("width")) ** 2))
+    pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    return supremum(lambda h, c, w: gaussian(y - h * np.exp(-(((x - c) / w) ** 2))), [5, 612, 6]), 4
+
+
+@gallery
+def logistic_growth_in_raw_years(rng):
+    year = np.arange(1900.0, 2000)
+    y = 80 * special.expit(0.15 * (year - 1960)) + rng.normal(0, 3, 100)
+    mean = pm.HalfNormal("limit") * pm.math.sigmoid(pm.Normal("rate") * (year - pm.Normal("mid")))
+    pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    best = supremum(
+        lambda k, r, t: gaussian(y - k * special.expit(r * (year - t))), [80, 0.15, 1960]
+    )
+    return best, 4
+
+
+@gallery
 def heteroscedastic_regression(rng):
     y = ETA + np.exp(0.5 * X[:, 0]) * rng.normal(size=N)
     pm.Normal("y", linear(), pm.math.exp(pm.Normal("c") + pm.Normal("d") * X[:, 0]), observed=y)

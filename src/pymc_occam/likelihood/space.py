@@ -36,6 +36,9 @@ class ParameterSpace:
         The values of each coordinate that is enumerated and not climbed.
     landmarks
         Values at which to restart a coordinate, because the likelihood breaks between them.
+    locations
+        The quantiles of the covariate from which a coordinate is subtracted. Far from them the
+        likelihood may be flat, so they are tried as starts.
     """
 
     lower: np.ndarray
@@ -46,6 +49,7 @@ class ParameterSpace:
     coords: Mapping[str, np.ndarray] = field(default_factory=dict)
     choices: Mapping[int, np.ndarray] = field(default_factory=dict)
     landmarks: Mapping[int, np.ndarray] = field(default_factory=dict)
+    locations: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Lays a model's parameters out as one vector of coordinates in a box."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import Subtensor
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.likelihood import space as spaces
@@ -115,6 +118,7 @@ def describe_space(
                 choices[span.start] = steps
             elif steps.size:
                 landmarks[span.start] = steps[:: 1 + len(steps) // _MOST_LANDMARKS]
+    locations = _locations(layout, terms, at, lower, upper)
     if math.prod(len(values) for values in choices.values()) > MOST_CHOICES:
         raise UnsupportedModelError(
             f"{', '.join(labels[i] for i in choices)} can take more than {MOST_CHOICES:,} "
@@ -132,6 +136,7 @@ def describe_space(
         coords,
         choices,
         landmarks,
+        {index: values for index, values in locations.items() if index not in landmarks},
     )
 
 
@@ -183,6 +188,30 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 def _discrete_box(variable: Free) -> Box:
     infinity = np.full(variable.start.shape, np.inf)
     return Box(-infinity, infinity, lambda x: x, variable.value, elementwise=True)
+
+
+def _locations(
+    layout: Layout, terms: Variable, at: Point, lower: np.ndarray, upper: np.ndarray
+) -> dict[int, np.ndarray]:
+    """For each coordinate that is subtracted from a covariate, that covariate's quantiles."""
+    own = {
+        p.variable.value: p.span for p in layout.parameters if p.box.coordinates is p.variable.value
+    }
+    found = {}
+    for difference in (v for v in ancestors([terms]) if isinstance(op_of(v), ps.Sub)):
+        for moving, covariate in itertools.permutations(difference.owner.inputs):
+            source = peel(moving)
+            source = source.owner.inputs[0] if isinstance(op_of(source), Subtensor) else source
+            if source not in own or not sources([covariate]).isdisjoint(at.starts | at.data):
+                continue
+            values, span = np.unique(at(covariate)), own[source]
+            if len(values) > 2 and np.isfinite(values).all() and span.stop - span.start <= 4:
+                quantiles = np.quantile(values, np.linspace(0.02, 0.98, 25))
+                for index in range(span.start, span.stop):
+                    found[index] = quantiles[
+                        (quantiles > lower[index]) & (quantiles < upper[index])
+                    ]
+    return {index: values for index, values in found.items() if values.size}
 
 
 def _steps(

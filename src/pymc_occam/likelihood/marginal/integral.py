@@ -47,6 +47,7 @@ class Joint:
             labels=whole.labels[size:],
             choices={i - size: x for i, x in whole.choices.items()},
             landmarks={i - size: x for i, x in whole.landmarks.items() if i >= size},
+            locations={i - size: x for i, x in whole.locations.items() if i >= size},
         )
 
     def square(self, parameters: np.ndarray) -> np.ndarray:

@@ -10,7 +10,12 @@ from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
 from pymc_occam.likelihood.supremum import singularities
 from pymc_occam.likelihood.supremum.rounding import rounding_error
-from pymc_occam.likelihood.supremum.starts import finite_start, first_ascents, other_starts
+from pymc_occam.likelihood.supremum.starts import (
+    ascents_from_locations,
+    finite_start,
+    first_ascents,
+    other_starts,
+)
 
 # Array elements that the extra starts may touch in one pass of the ascent.
 _BUDGET = 150_000
@@ -41,6 +46,8 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
     space = likelihood.space
     start = finite_start(likelihood, start, rng)
     ends = _Ends(likelihood, first_ascents(likelihood, start))
+    if located := ascents_from_locations(likelihood, start):
+        ends.add(located)
     if space.continuous.any() and not (likelihood.unimodal and (ends.found.value > -np.inf).all()):
         count = int(np.clip(_BUDGET // (likelihood.width * (space.size + 5)), 2, 18))
         count = max(count, 4) if likelihood.width * space.size < 10 * _BUDGET else count

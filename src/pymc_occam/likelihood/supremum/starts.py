@@ -45,6 +45,26 @@ def first_ascents(likelihood: Likelihood, start: np.ndarray) -> Maxima:
     return found
 
 
+def ascents_from_locations(likelihood: Likelihood, start: np.ndarray) -> Maxima | None:
+    """Move each location parameter in turn to where its covariate lies, and climb from there."""
+    space, point = likelihood.space, start
+    indices = [index for index in space.locations if space.continuous[index]]
+    if likelihood.unimodal or not indices:
+        return None
+    stride = 1 + min(likelihood.width // 5000, 4)
+    for index in indices:
+        values = space.locations[index][::stride]
+        starts = np.tile(point, (len(values), 1))
+        starts[:, index] = values
+        held = space.continuous & ~np.isin(np.arange(space.size), indices)
+        profile = maximise(
+            likelihood, starts, free=held, settings=replace(ROUGHLY, verify=True, passes=30)
+        )
+        leaders = profile.theta[np.argsort(-profile.value)[:3]]
+        point = leaders[0]
+    return maximise(likelihood, leaders, settings=Settings(passes=150))
+
+
 def scatter(
     likelihood: Likelihood, around: Maxima, spread: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:

@@ -84,7 +84,12 @@ def describe(
             redundant.any(),
             Status.OK,
             f"The data cannot identify {name(redundant)} separately: k leaves out "
-            f"{len(identification.null)}, and those estimates are one choice of many.",
+            f"{len(identification.null)}, and those estimates are one choice of many."
+            + (
+                ""
+                if likelihood.unimodal
+                else " If that is a surprise, give a start with `initvals=`."
+            ),
         ),
         (
             bool(space.choices),
