@@ -7,7 +7,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import statsmodels.api as sm
-from scipy import optimize, special, stats
+from pytensor.sparse import structured_dot
+from scipy import optimize, sparse, special, stats
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.mixture import GaussianMixture
 from statsmodels.discrete.truncated_model import HurdleCountModel
@@ -296,6 +297,32 @@ def logistic_growth_in_raw_years(rng):
         lambda k, r, t: gaussian(y - k * special.expit(r * (year - t))), [80, 0.15, 1960]
     )
     return best, 4
+
+
+@gallery
+def decay_whose_start_underflows(rng):
+    seconds = np.linspace(2e4, 9e4, 40)
+    y = 500 * np.exp(-seconds / 3e4) + rng.normal(0, 5, 40)
+    mean = pm.Normal("height") * pt.exp(-pm.HalfNormal("rate") * seconds)
+    pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    return supremum(lambda h, life: gaussian(y - h * np.exp(-seconds / life)), [500, 3e4]), 3
+
+
+@gallery
+def saturation_whose_start_is_saturated(rng):
+    seconds = np.linspace(2e4, 9e4, 40)
+    y = 500 * -np.expm1(-seconds / 3e4) + rng.normal(0, 5, 40)
+    mean = pm.HalfNormal("limit") * (1 - pt.exp(-pm.HalfNormal("rate") * seconds))
+    pm.Normal("y", mean, pm.HalfNormal("s"), observed=y)
+    return supremum(lambda h, life: gaussian(y + h * np.expm1(-seconds / life)), [500, 3e4]), 3
+
+
+@gallery
+def sparse_design(rng):
+    design = np.eye(4)[np.arange(N) % 4]
+    mean = structured_dot(sparse.csr_matrix(design), pm.Normal("beta", shape=(4, 1)))[:, 0]
+    pm.Normal("y", mean, pm.HalfNormal("s"), observed=ETA)
+    return sm.OLS(ETA, design).fit().llf, 5
 
 
 @gallery

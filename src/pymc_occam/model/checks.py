@@ -106,8 +106,8 @@ def _parameters(dist: Variable) -> list[Variable]:
 
 
 def _is_float_array(variable: Variable) -> bool:
-    is_array = isinstance(variable, pt.TensorConstant) and variable.data.size > 1
-    return is_array and variable.dtype.startswith("float")
+    is_array = isinstance(variable, Constant) and isinstance(variable.data, np.ndarray)
+    return is_array and variable.data.size > 1 and variable.data.dtype.kind == "f"
 
 
 def _not_finite(part: Scored, covariate: Variable, values: np.ndarray) -> UnsupportedModelError:

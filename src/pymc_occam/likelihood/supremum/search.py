@@ -12,6 +12,8 @@ from pymc_occam.likelihood.supremum import singularities
 from pymc_occam.likelihood.supremum.rounding import rounding_error
 from pymc_occam.likelihood.supremum.starts import (
     ascents_from_locations,
+    ascents_from_plateaus,
+    at_other_magnitudes,
     finite_start,
     first_ascents,
     other_starts,
@@ -55,11 +57,14 @@ def search(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) 
         for round_ in range(_MOST_ROUNDS):
             record = ends.heights.max()
             starts = other_starts(likelihood, start, ends.best, count, 32 if round_ else 2, rng)
+            starts = np.vstack([starts, at_other_magnitudes(likelihood, ends.best)])
             ends.add(_explore(likelihood, starts))
             level, lower = ends.tally()
             unbeaten = ends.heights.max() < record + _SAME_HEIGHT
             if (level > 1 and not lower) or (round_ and unbeaten and level > 2):
                 break
+    if revived := ascents_from_plateaus(likelihood, start, ends.best):
+        ends.add(revived)
     ends.finish_leaders()
     if ends.unbounded:
         ends.heights[~ends.found.converged] = -np.inf
@@ -126,9 +131,12 @@ class _Ends:
 
     @property
     def unbounded(self) -> bool:
-        return self.collapses or bool(
-            (self.found.value[self.spiked] > self.heights.max() + 0.01).any()
-        )
+        if self.collapses or not np.isfinite(self.heights).any():
+            return self.collapses or bool(self.spiked.any())
+        # Beside a regular maximum, a spike that is infinite or all noise is due to rounding.
+        spikes = self.found[self.spiked & np.isfinite(self.found.value)]
+        noise = rounding_error(self.likelihood, spikes.theta, False) if len(spikes.value) else 0.0
+        return bool((spikes.value - 10 * noise > self.heights.max() + 0.01).any())
 
     def tally(self) -> tuple[int, int]:
         """How many ascents reached the best height, and how many converged below it."""

@@ -12,6 +12,7 @@ from pymc_occam.likelihood.local.maximise import Maxima, maximise
 from pymc_occam.likelihood.protocol import Likelihood
 
 ROUGHLY = Settings(tolerance=1e-3, verify=False, kinks=False, passes=60)
+_POWERS = 10.0 ** np.delete(np.arange(-12, 13), 12)
 
 
 def finite_start(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -47,22 +48,62 @@ def first_ascents(likelihood: Likelihood, start: np.ndarray) -> Maxima:
 
 def ascents_from_locations(likelihood: Likelihood, start: np.ndarray) -> Maxima | None:
     """Move each location parameter in turn to where its covariate lies, and climb from there."""
-    space, point = likelihood.space, start
-    indices = [index for index in space.locations if space.continuous[index]]
-    if likelihood.unimodal or not indices:
+    space = likelihood.space
+    grids = {index: grid for index, grid in space.locations.items() if space.continuous[index]}
+    return _along_profiles(likelihood, start, grids)
+
+
+def ascents_from_plateaus(likelihood: Likelihood, start: np.ndarray, best: Maxima) -> Maxima | None:
+    """Try every order of magnitude for the coordinates that make no difference at the maximum."""
+    space, theta = likelihood.space, best.theta[0]
+    if likelihood.unimodal or space.size > 30:
         return None
-    stride = 1 + min(likelihood.width // 5000, 4)
-    for index in indices:
-        values = space.locations[index][::stride]
-        starts = np.tile(point, (len(values), 1))
-        starts[:, index] = values
-        held = space.continuous & ~np.isin(np.arange(space.size), indices)
-        profile = maximise(
-            likelihood, starts, free=held, settings=replace(ROUGHLY, verify=True, passes=30)
-        )
+    moved = theta * (1 - np.eye(space.size) / 3)
+    with np.errstate(invalid="ignore"):
+        level = np.abs(likelihood.log_likelihood(moved) - best.value[0]) < 1e-7
+    grids = {}
+    for index in np.flatnonzero(level & space.continuous & (start != 0))[:3]:
+        grid = start[index] * _POWERS
+        grids[int(index)] = grid[(grid > space.lower[index]) & (grid < space.upper[index])]
+    return _along_profiles(likelihood, start, {i: x for i, x in grids.items() if x.size})
+
+
+def _along_profiles(
+    likelihood: Likelihood, point: np.ndarray, grids: dict[int, np.ndarray]
+) -> Maxima | None:
+    """Hold each coordinate in turn at the values of its grid, then release the best few."""
+    if likelihood.unimodal or not grids:
+        return None
+    others = likelihood.space.continuous & ~np.isin(np.arange(len(point)), list(grids))
+    stride, settings = (
+        1 + min(likelihood.width // 5000, 4),
+        replace(ROUGHLY, verify=True, passes=30),
+    )
+    for index, grid in grids.items():
+        starts = np.tile(point, (len(grid[::stride]), 1))
+        starts[:, index] = grid[::stride]
+        profile = maximise(likelihood, starts, free=others, settings=settings)
         leaders = profile.theta[np.argsort(-profile.value)[:3]]
         point = leaders[0]
     return maximise(likelihood, leaders, settings=Settings(passes=150))
+
+
+def at_other_magnitudes(likelihood: Likelihood, best: Maxima) -> np.ndarray:
+    """Points that beat a maximum once one coordinate is multiplied by a power of ten.
+
+    A rate or a scale that is far off for its covariate's units leaves the likelihood flat.
+    """
+    space, theta = likelihood.space, best.theta[0]
+    if space.size > 30 or likelihood.width * space.size > 1_000_000:
+        return np.empty((0, space.size))
+    # An amplitude of exactly zero would hide every other coordinate.
+    bases = np.unique([np.where(theta == 0, small, theta) for small in (1e-3, -1e-3)], axis=0)
+    factors = _POWERS[:, None, None] ** np.eye(space.size)[space.continuous]
+    points = (bases[:, None, None] * factors).reshape(-1, space.size)
+    points = np.where(space.continuous, points, theta)
+    points = points[((points > space.lower) & (points < space.upper)).all(axis=1)]
+    gains = likelihood.log_likelihood(points) - best.value[0]
+    return points[np.argsort(-gains)[: min(3, int(np.sum(gains > 1e-7)))]]
 
 
 def scatter(
