@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import gammaln, softmax
+from scipy.special import fdtri, gammaln, softmax
 
-_FREEDOMS = (3.0, 6.0, 12.0, 40.0)
+from pymc_occam.core.numerics import EPS
+
+# The degrees of freedom among which a fit chooses, and the points to which it resamples.
+_FREEDOMS, _FITTED_POINTS = (3.0, 6.0, 12.0, 40.0), 2000
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,22 @@ class StudentMixture:
         chosen = rng.choice(len(self.shares), count, p=self.shares)
         steps = student_draws((count, self.centres.shape[1]), self.freedoms[chosen], rng)
         return self.centres[chosen] + np.matvec(self.roots[chosen], steps)
+
+    def stratified(self, batches: int, strata: int, rng: np.random.Generator) -> np.ndarray:
+        """Independent batches of draws, one after another, stratified by component and radius.
+
+        Near a mode the log-density is a function of the radius, so this removes most of its noise.
+        """
+        size, edges = self.centres.shape[1], np.cumsum(np.append(0.0, self.shares))
+        marks = ((np.arange(strata) + rng.random((batches, strata))) / strata).ravel()
+        chosen = np.searchsorted(edges[1:-1], marks)
+        levels = np.minimum((marks - edges[chosen]) / self.shares[chosen], 1 - EPS)
+        steps = rng.standard_normal((len(marks), size))
+        squares = size * fdtri(size, self.freedoms[chosen], levels)
+        steps *= np.sqrt(squares / np.vecdot(steps, steps))[:, None]
+        for part, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
+            steps[chosen == part] = centre + steps[chosen == part] @ root.T
+        return steps
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         return log_sum_exp(self.parts(z)[0], axis=0)
@@ -93,6 +112,12 @@ def effective_size(log_weights: np.ndarray) -> float:
     return float(1 / np.sum(softmax(log_weights) ** 2))
 
 
+def systematic_sample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The positions of so many equally weighted points, by systematic resampling."""
+    edges = np.cumsum(weights)
+    return np.searchsorted(edges[:-1], (np.arange(count) + rng.random()) * (edges[-1] / count))
+
+
 def tempered(log_weights: np.ndarray, least: float) -> tuple[np.ndarray, bool]:
     """Weights flattened until they are worth `least` points, and whether that was needed."""
     power, least = 1.0, min(least, np.isfinite(log_weights).sum() / 2)
@@ -107,8 +132,7 @@ def fit_mixture(
     """The mixture with the best AIC, for points whose weights are worth so many plain ones."""
     size = z.shape[1]
     cost = (size + 1) * (size + 2) / 2
-    picked = np.searchsorted(np.cumsum(weights), (np.arange(2000) + rng.random()) / 2000)
-    z = z[np.minimum(picked, len(z) - 1)]
+    z = z[systematic_sample(weights, _FITTED_POINTS, rng)]
     centre = np.median(z, axis=0)
     spread = np.diag(1.5 * np.median(np.abs(z - centre), axis=0) + 1e-300)
 

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 from scipy.special import gammaln, logsumexp, xlogy
 
+from pymc_occam.core.student_mixture import systematic_sample
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.optimize.frequencies import maximum
 from pymc_occam.runtime import Runner, substream
@@ -91,7 +92,7 @@ def _island(stepped: int, runs: RunLengths, rng: np.random.Generator) -> float:
         weights /= mean
         log_total += math.log(mean)
         if weights @ weights > 1.5 * _PARTICLES:
-            kept = np.searchsorted(weights.cumsum()[:-1], np.arange(_PARTICLES) + rng.random())
+            kept = systematic_sample(weights, _PARTICLES, rng)
             counts, context, weights = counts.take(kept, axis=1), context[kept], np.ones(_PARTICLES)
     gains = (twist[0] - twist[counts.sum(axis=0)]).sum(axis=1)
     if rest := int(runs.steps.sum()) - stepped:

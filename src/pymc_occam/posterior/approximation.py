@@ -17,7 +17,7 @@ from pymc_occam.marginal.integrator import WarmStart
 from pymc_occam.marginal.likelihood import MarginalLikelihood, fine_enough
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
 from pymc_occam.posterior.evidence import improper_coordinates, log_prior_mass, vagueness
-from pymc_occam.posterior.importance import adapt, bridge_sample, importance_sample
+from pymc_occam.posterior.importance import adaptive_sample, bridge_sample, importance_sample
 from pymc_occam.posterior.leave_out import leave_out
 from pymc_occam.posterior.modes import find_modes
 from pymc_occam.posterior.pointwise import Partition, Pointwise, read_pointwise
@@ -34,8 +34,6 @@ EXACT, IMPORTANCE, TEMPERING = "exact", "importance sampling", "tempering"
 LOO_MCSE, EVIDENCE_MCSE = 0.08, 0.02
 # No Student mixture follows a posterior in more coordinates than this, or more discrete ones.
 _MOST_COORDINATES, _MOST_DISCRETE = 120, 3
-# A first sample evaluates about so many elements, between these numbers of draws.
-_FIRST_WORK, _FIRST_DRAWS = 2e6, (1000, 8000)
 # A default error is pursued up to so many elements, which take a few seconds; and any error up
 # to so many draws, and so many numbers in a matrix of draws by units.
 _DEFAULT_WORK, _MOST_DRAWS, _MOST_NUMBERS = 1e8, 2_000_000, 1e9
@@ -128,14 +126,9 @@ class Approximation:
         self._refine(
             np.vstack([mixture.centres[np.argmax(mixture.shares)], mixture.draw(_PROBES, rng)])
         )
-        if (proposal := adapt(self.density, mixture, rng)) is None:
+        if (draws := adaptive_sample(self.density, mixture, rng)) is None:
             return False
-        count = int(np.clip(_FIRST_WORK / self.density.cost, *_FIRST_DRAWS))
-        draws = importance_sample(self.density, proposal, max(count, 50 * size), rng)
-        if draws.fault:
-            _log.info("Importance sampling is given up: %s.", draws.fault)
-            return False
-        if self._is_integral and len(draws.u) < (1 - _MOST_FAILED) * count and not self.is_limited:
+        if self._is_integral and draws.lost > _MOST_FAILED and not self.is_limited:
             raise UnsupportedModelError("The integral fails in a part of the posterior.")
         self.draws, self.method = draws, IMPORTANCE
         return True
@@ -200,9 +193,8 @@ class Approximation:
     def parameters(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Equally weighted draws of the coordinates of `likelihood`."""
         draws = self.draws
-        needed = min(
-            len(draws.u) * count / draws.effective_size, _DEFAULT_WORK / 5 / self.density.cost
-        )
+        most = max(_DEFAULT_WORK / 5 / self.density.cost, count / 4)
+        needed = min(len(draws.u) * count / draws.effective_size, most)
         if draws.proposal and needed > len(draws.u):
             draws = importance_sample(self.density, draws.proposal, int(needed), rng)
         return self.density.to_box(draws.u[draws.resampled(count, rng)])

@@ -11,7 +11,12 @@ from pymc_occam.core.differentiable import Differentiable, Stacked
 from pymc_occam.core.likelihood import Likelihood, Problem, SearchHints
 from pymc_occam.core.observed import Data
 from pymc_occam.core.space import ParameterSpace
-from pymc_occam.core.student_mixture import StudentMixture, effective_size, log_sum_exp
+from pymc_occam.core.student_mixture import (
+    StudentMixture,
+    effective_size,
+    log_sum_exp,
+    systematic_sample,
+)
 from pymc_occam.core.transforms import UnconstrainingTransform
 from pymc_occam.marginal.integral import Integral
 from pymc_occam.marginal.propagation import Propagation
@@ -40,8 +45,8 @@ class Draws(NamedTuple):
         The log of the density's integral, if the method gives it.
     fault
         Which diagnostic has failed, in words; empty if none has.
-    proposal
-        Set if they are an importance sample.
+    proposal, lost
+        If they are an importance sample: its source, and the share of it that had no weight.
     """
 
     u: np.ndarray
@@ -51,6 +56,7 @@ class Draws(NamedTuple):
     log_mass: Estimate | None = None
     fault: str = ""
     proposal: StudentMixture | None = None
+    lost: float = 0.0
 
     @property
     def effective_size(self) -> float:
@@ -72,16 +78,11 @@ class Draws(NamedTuple):
         u, weights, heights, batches = (
             x[kept] for x in (self.u, self.weights, self.heights, self.batches)
         )
-        return Draws(u, weights, heights, batches, self.log_mass, self.fault, self.proposal)
+        return self._replace(u=u, weights=weights, heights=heights, batches=batches)
 
     def resampled(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """The positions of equally weighted points, in random order."""
         return rng.permutation(systematic_sample(self.weights, count, rng))
-
-
-def systematic_sample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    edges = np.cumsum(weights)
-    return np.searchsorted(edges, (np.arange(count) + rng.random()) * (edges[-1] / count))
 
 
 class PosteriorDensity(Problem):

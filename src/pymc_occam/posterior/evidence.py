@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
-from pymc_occam.posterior.importance import adapt, importance_sample
+from pymc_occam.posterior.importance import adaptive_sample, importance_sample
 from pymc_occam.posterior.modes import find_modes
 from pymc_occam.posterior.tempering import temper
 from pymc_occam.pymc_model.latent.find import is_improper
@@ -53,12 +53,10 @@ def log_prior_mass(prior: Prior, mcse: float, rng: np.random.Generator) -> Estim
     if not part.space.size:
         return Estimate(float(density(np.zeros((1, 0)))[0]), 0.0)
     mixture, complete = find_modes(density, rng)
-    draws = None
-    if complete and (proposal := adapt(density, mixture, rng)):
-        draws = importance_sample(density, proposal, _DRAWS, rng)
-        if draws.log_mass and draws.log_mass.mcse > mcse:
-            count = min(_DRAWS * (draws.log_mass.mcse / mcse) ** 2, _MOST_DRAWS)
-            draws = importance_sample(density, proposal, int(count), rng)
+    draws = adaptive_sample(density, mixture, rng, _DRAWS) if complete else None
+    if draws and draws.proposal and draws.log_mass and draws.log_mass.mcse > mcse:
+        count = min(_DRAWS * (draws.log_mass.mcse / mcse) ** 2, _MOST_DRAWS)
+        draws = importance_sample(density, draws.proposal, count, rng)
     if draws is None or draws.fault:
         draws = temper(density, _DRAWS, rng)
     if draws.fault or draws.log_mass is None:

@@ -13,9 +13,10 @@ from pymc_occam.core.student_mixture import (
     fit_mixture,
     improve_mixture,
     log_sum_exp,
+    systematic_sample,
     tempered,
 )
-from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity, systematic_sample
+from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
 from pymc_occam.posterior.psis import smooth_weights
 
 _log = logging.getLogger(__name__)
@@ -25,7 +26,12 @@ _log = logging.getLogger(__name__)
 _AMPLE, _POOR, _LEAST = 0.5, 0.3, 0.02
 _MOST_ROUNDS, _MOST_SAMPLES = 10, 3
 # Elements that a round may evaluate, between so many draws.
-_ROUND_WORK, _ROUND_DRAWS = 2e5, (300, 2000)
+_ROUND_WORK, _ROUND_DRAWS = 2e5, (160, 2000)
+# A first sample is worth the first number of draws, or has more if they cost less than so many
+# elements, up to the last number.
+_FIRST_WORTH, _FIRST_WORK, _FIRST_DRAWS = 400, 2e6, 8000
+# The draws in a batch. Finer strata would gain little, and leave fewer batches to give the error.
+_STRATA = 16
 # Past this Pareto k the weights' variance is infinite by more than k's own noise explains.
 _MOST_PARETO_K = 0.6
 # Weights that all lie below this share cannot mislead, whatever the shape of their tail.
@@ -35,10 +41,24 @@ _DEFENSIVE_SHARE, _DEFENSIVE_FREEDOM = 0.1, 2.0
 _BRIDGE_STEPS = 50
 
 
-def adapt(
+def adaptive_sample(
+    density: PosteriorDensity, mixture: StudentMixture, rng: np.random.Generator, least: int = 0
+) -> Draws | None:
+    """At least so many draws, from the mixture adapted; None if they fail their diagnostics."""
+    proposal, efficiency = _adapt(density, mixture, rng)
+    if efficiency <= _LEAST:
+        return None
+    count = min(max(_FIRST_WORTH / efficiency, _FIRST_WORK / density.cost), _FIRST_DRAWS)
+    draws = importance_sample(density, proposal, max(count, least, 50 * density.space.size), rng)
+    if draws.fault:
+        _log.info("Importance sampling is given up: %s.", draws.fault)
+    return None if draws.fault else draws
+
+
+def _adapt(
     density: PosteriorDensity, mixture: StudentMixture, rng: np.random.Generator
-) -> StudentMixture | None:
-    """The proposal refitted to its own weighted draws while that gains; None if it stays poor."""
+) -> tuple[StudentMixture, float]:
+    """The mixture refitted to its own weighted draws while that gains, and its efficiency."""
     components, size = mixture.centres.shape
     cost = components * (size + 1) * (size + 2) // 2
     count = int(np.clip(_ROUND_WORK / density.cost, *_ROUND_DRAWS))
@@ -59,13 +79,13 @@ def adapt(
             mixture, split = fit_mixture(u, weights, worth, rng), True
         else:
             mixture = improve_mixture(mixture, u[systematic_sample(weights, len(u), rng)], worth, 3)
-    return best if efficiency > _LEAST else None
+    return best, efficiency
 
 
 def importance_sample(
-    density: PosteriorDensity, proposal: StudentMixture, count: int, rng: np.random.Generator
+    density: PosteriorDensity, proposal: StudentMixture, count: float, rng: np.random.Generator
 ) -> Draws:
-    """Independent draws, with the density's integral. Those of no weight are left out.
+    """Stratified draws, with the density's integral. Those of no weight are left out.
 
     A sample that fails its diagnostic has found mass that the proposal lacks, so that is refitted.
     """
@@ -81,7 +101,7 @@ def importance_sample(
 
 
 def _sample(
-    density: PosteriorDensity, proposal: StudentMixture, count: int, rng: np.random.Generator
+    density: PosteriorDensity, proposal: StudentMixture, count: float, rng: np.random.Generator
 ) -> Draws:
     u, heights, log_weights = _weigh(density, proposal, count, rng)
     kept = np.isfinite(log_weights)
@@ -90,15 +110,15 @@ def _sample(
     fault = ""
     if not ess > _LEAST * count or (shape > _MOST_PARETO_K and weights.max() > _SMALL_WEIGHT):
         fault = f"the importance weights have a Pareto k of {shape:.2f}"
-    log_mass = Estimate(
-        float(log_sum_exp(log_weights, 0) - np.log(count)), float(np.sqrt(1 / ess - 1 / count))
-    )
-    batches = np.arange(kept.sum())
-    return Draws(u[kept], weights[kept], heights[kept], batches, log_mass, fault, proposal)
+    mcse = np.sqrt(len(u) / _STRATA * weights.reshape(-1, _STRATA).sum(axis=1).var(ddof=1))
+    log_mass = Estimate(float(log_sum_exp(log_weights, 0) - np.log(len(u))), float(mcse))
+    batches = np.arange(len(u)) // _STRATA
+    draws = Draws(u, weights, heights, batches, log_mass, fault, proposal, 1 - kept.mean())
+    return draws.where(kept)
 
 
 def _weigh(
-    density: PosteriorDensity, mixture: StudentMixture, count: int, rng: np.random.Generator
+    density: PosteriorDensity, mixture: StudentMixture, count: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     heavy = StudentMixture(
         mixture.shares,
@@ -107,9 +127,8 @@ def _weigh(
         np.full(len(mixture.shares), _DEFENSIVE_FREEDOM),
     )
     proposal = mixture.joined(heavy, _DEFENSIVE_SHARE)
-    parts = chunks(count, max(proposal.centres.size, proposal.roots[0].size), IN_MEMORY)
-    u = np.vstack([proposal.draw(x.stop - x.start, rng) for x in parts])
-    heights = density(u)
+    u = proposal.stratified(int(np.ceil(count / _STRATA)), _STRATA, rng)
+    heights, parts = density(u), chunks(len(u), proposal.centres.size, IN_MEMORY)
     own = np.concatenate([proposal.log_density(u[x]) for x in parts])
     # A density overflows only far out in a tail, where there is no mass to lose.
     return u, heights, np.where(heights < np.inf, heights - own, -np.inf)

@@ -5,23 +5,21 @@ Reweighting the draws gives that, unless the unit is influential. It is then ref
 are moved by an affine map onto the posterior without it; or failing that, new ones are made.
 """
 
-import logging
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from pymc_occam.core.numerics import IN_CACHE, chunks
-from pymc_occam.core.student_mixture import log_sum_exp
+from pymc_occam.core.student_mixture import log_sum_exp, systematic_sample
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.posterior.density import Draws, PosteriorDensity, Values, systematic_sample
-from pymc_occam.posterior.importance import adapt, importance_sample
+from pymc_occam.posterior.density import Draws, PosteriorDensity, Values
+from pymc_occam.posterior.importance import adaptive_sample
 from pymc_occam.posterior.pointwise import Pointwise
 from pymc_occam.posterior.propriety import is_improper
 from pymc_occam.posterior.psis import UnitScores, smooth_weights
 from pymc_occam.posterior.tempering import POPULATIONS, Annealer, slope_of
-
-_log = logging.getLogger(__name__)
 
 # Draws with less than this share of the greatest weight would only lose digits.
 _LEAST_WEIGHT = 1e-20
@@ -183,19 +181,30 @@ class _Refitter:
 
         return density.with_terms(Values(terms), np.ones((1, 1)))
 
+    @cached_property
+    def _whitened(self) -> tuple[np.ndarray, ...]:
+        """A centre, a root, some draws and gradients in those terms, and the regression on them.
+
+        The mean curvature is the gradients' slope in the draws plus their scatter about it. That
+        is exact for a Normal posterior, where their plain covariance would bias every unit alike.
+        """
+        draws, size = self.draws, self.density.space.size
+        u = draws.u[draws.resampled(max(_MAP_DRAWS, 6 * size), self.rng)]
+        centre, spread = u.mean(axis=0), u.std(axis=0)
+        x, slopes = (u - centre) / spread, np.nan_to_num(self.density.slope(u)[1]) * spread
+        linear = np.linalg.lstsq(x, slopes - slopes.mean(axis=0))[0]
+        scatter = np.cov(slopes - x @ linear, rowvar=False)
+        bends, axes = np.linalg.eigh(scatter - (linear + linear.T) / 2)
+        # Only walls could leave less, since no eigenvalue of a correlation matrix passes its size.
+        lengths = np.maximum(bends, 1 / size) ** -0.5
+        x, root = x @ axes / lengths, spread[:, None] * axes * lengths
+        regression = np.linalg.pinv(np.insert(x, 0, 1.0, axis=1))
+        return centre, root, x, slopes @ axes * lengths, regression
+
     def _mapped(self, other: PosteriorDensity) -> _Ratio | None:
         """By the affine map under which the two log-densities' gradients agree, by regression."""
         draws, size = self.draws, self.density.space.size
-        if not hasattr(self, "_whitened"):
-            u = draws.u[draws.resampled(max(_MAP_DRAWS, 6 * size), self.rng)]
-            slopes = np.nan_to_num(self.density.slope(u)[1])
-            floor = np.diag(1e-6 / u.var(axis=0))
-            whitener = np.linalg.cholesky(slopes.T @ slopes / len(u) + floor)
-            centre, root = u.mean(axis=0), np.linalg.inv(whitener).T
-            x = (u - centre) @ whitener
-            regression = np.linalg.pinv(np.insert(x, 0, 1.0, axis=1))
-            self._whitened = centre, whitener, root, x, slopes @ root, regression
-        centre, whitener, root, x, slopes, regression = self._whitened
+        centre, root, x, slopes, regression = self._whitened
         shift, matrix = centre, root
         for _ in range(_MAP_ROUNDS):
             residuals = other.slope(shift + x @ matrix.T)[1] @ matrix - slopes
@@ -207,7 +216,7 @@ class _Refitter:
             self.left -= 2 * len(x)
             if step @ step + np.sum(np.log(bends) ** 2) / 2 < 0.05:
                 break
-        linear = matrix @ whitener.T
+        linear = matrix @ np.linalg.inv(root)
         heights = other(shift + (draws.u - centre) @ linear.T) + np.linalg.slogdet(linear)[1]
         self.left -= len(heights)
         if not np.isfinite(heights).any():
@@ -221,11 +230,9 @@ class _Refitter:
         assert self.draws.log_mass is not None
         count = min(len(self.draws.u), _REFIT_DRAWS)
         self.left -= 4 * count
-        if proposal := adapt(other, self.proposal, self.rng):
-            found = importance_sample(other, proposal, count, self.rng)
-            if found.log_mass and not found.fault:
-                value = found.log_mass.value - self.draws.log_mass.value
-                return _Ratio(value, np.nan, -self.draws.weights, found.log_mass.mcse)
+        if (found := adaptive_sample(other, self.proposal, self.rng, count)) and found.log_mass:
+            value = found.log_mass.value - self.draws.log_mass.value
+            return _Ratio(value, np.nan, -self.draws.weights, found.log_mass.mcse)
         return self._annealed(other)
 
     def _annealed(self, other: PosteriorDensity) -> _Ratio | None:

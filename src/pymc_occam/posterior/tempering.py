@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from pymc_occam.core.student_mixture import StudentMixture, log_sum_exp
-from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity, systematic_sample
+from pymc_occam.core.student_mixture import StudentMixture, log_sum_exp, systematic_sample
+from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
 
 # From points to their log-density and its gradient.
 type Slope = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
