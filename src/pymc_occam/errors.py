@@ -1,6 +1,6 @@
 """The refusals. Each message says which model, which variable, and what to do."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -44,6 +44,15 @@ def naming(model: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def explaining(what_failed: str) -> Iterator[None]:
+    """Put what could not be done in front of the reason for a model's refusal raised inside."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{what_failed}: {error}") from None
+
+
 def for_each[Item, Result](
     task: Callable[[Item], Result], items: Mapping[str, Item]
 ) -> dict[str, Result]:
@@ -60,3 +69,7 @@ def for_each[Item, Result](
     if refusals:
         raise refusals[0]
     return results
+
+
+def for_each_name[Result](task: Callable[[str], Result], names: Iterable[str]) -> dict[str, Result]:
+    return for_each(task, {name: name for name in names})

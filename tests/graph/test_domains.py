@@ -7,9 +7,10 @@ import pytensor.tensor as pt
 import pytest
 from pymc.distributions.dist_math import log_diff_normal_cdf
 
+from pymc_occam.core.hashing import combine
 from pymc_occam.graph.constraints import is_indicator, support_slack
 from pymc_occam.graph.elements import Elements
-from pymc_occam.graph.hashing import Identities, combine
+from pymc_occam.graph.hashing import Identities
 from pymc_occam.graph.intervals import Intervals
 from pymc_occam.graph.kinks import kinks
 from pymc_occam.graph.linear import read_affine, read_design

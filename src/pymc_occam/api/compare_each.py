@@ -22,7 +22,8 @@ from pymc_occam.report import groups as report
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 from pymc_occam.selection.align import Alignment, align
 from pymc_occam.selection.group_fits import fit_groups
-from pymc_occam.selection.groups import FittedGroups, GroupRanking
+from pymc_occam.selection.group_ranking import GroupRanking
+from pymc_occam.selection.groups import FittedGroups
 from pymc_occam.selection.penalties import PenaltyChoice
 from pymc_occam.selection.units import find_units, read_unit_labels
 

@@ -16,11 +16,7 @@ from pymc_occam.optimize.fit import Fit
 from pymc_occam.report.records import FitRecord, Record
 from pymc_occam.report.text import as_text
 from pymc_occam.runtime import Runner, seed_sequence
-from pymc_occam.selection.distribution import (
-    Distributions,
-    FittedPredictive,
-    describe_distributions,
-)
+from pymc_occam.selection.distribution import Distributions, describe_distributions
 from pymc_occam.selection.leave_out import rank_posteriors
 from pymc_occam.selection.penalties import (
     PENALTIES,
@@ -32,6 +28,7 @@ from pymc_occam.selection.penalties import (
     compute_penalties,
     read_penalty,
 )
+from pymc_occam.selection.predictive import FittedPredictive
 from pymc_occam.selection.ranking import Ranking, rank
 
 if TYPE_CHECKING:

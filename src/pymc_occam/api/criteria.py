@@ -21,7 +21,7 @@ from pymc_occam.pymc_model.candidate import Candidate
 from pymc_occam.report.criteria_table import Criteria
 from pymc_occam.runtime import RandomSeed, Runner, seed_sequence
 from pymc_occam.selection.candidates import fit_all, prepare, score_candidates, successful
-from pymc_occam.selection.columns import Column, fitted_column, posterior_column, trace_columns
+from pymc_occam.selection.columns import Criterion, fitted_column, posterior_column, trace_columns
 from pymc_occam.selection.penalties import (
     PENALTIES,
     FitPenalty,
@@ -165,7 +165,7 @@ def _model_columns(
     options: PenaltyOptions,
     backend: str | None,
     runner: Runner,
-) -> dict[str, Column]:
+) -> dict[str, Criterion]:
     """From one posterior for each model. A score that one lacks spoils no other's cells."""
     # A table of fitted models does not wait for this import.
     from pymc_occam.api.posteriors import find_posteriors
@@ -175,7 +175,7 @@ def _model_columns(
     columns = {}
     for penalty in penalties:
         able, reasons = posteriors.that_have(penalty)
-        columns[penalty.name] = Column(reasons=reasons)
+        columns[penalty.name] = Criterion(reasons=reasons)
         if able.members:
             ranking = able.ranking(penalty, 1, runner)
             columns[penalty.name] = posterior_column(ranking, fitted, reasons)

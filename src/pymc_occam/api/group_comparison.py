@@ -17,7 +17,8 @@ from pymc_occam.report.records import FitRecord, Record
 from pymc_occam.runtime import Runner, seed_sequence
 from pymc_occam.selection.candidates import score_candidates, successful
 from pymc_occam.selection.distribution import Distributions
-from pymc_occam.selection.groups import FittedGroups, GroupPenalties, GroupRanking
+from pymc_occam.selection.group_ranking import GroupPenalties, GroupRanking
+from pymc_occam.selection.groups import FittedGroups
 from pymc_occam.selection.penalties import PenaltyChoice, PosteriorPenalty, read_penalty
 from pymc_occam.selection.ranking import rank
 

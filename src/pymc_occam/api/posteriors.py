@@ -21,12 +21,7 @@ from pymc_occam.runtime import Runner, Seed, substream
 from pymc_occam.runtime.progress import progress
 from pymc_occam.runtime.workers import Cloudpickled
 from pymc_occam.selection.candidates import needs_repeating
-from pymc_occam.selection.distribution import (
-    Distributions,
-    Predictive,
-    describe_distributions,
-    replicate,
-)
+from pymc_occam.selection.distribution import Distributions, describe_distributions
 from pymc_occam.selection.evidence import ModelEvidence, rank_by_evidence
 from pymc_occam.selection.leave_out import (
     ScoredPosterior,
@@ -37,6 +32,7 @@ from pymc_occam.selection.leave_out import (
     shared_units,
 )
 from pymc_occam.selection.penalties import PenaltyOptions, PosteriorPenalty, PredictivePenalty
+from pymc_occam.selection.predictive import Predictive, replicate
 from pymc_occam.selection.ranking import Ranking
 from pymc_occam.selection.units import UnitChoice, Units
 

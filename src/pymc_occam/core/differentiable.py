@@ -6,7 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from pymc_occam.core.numerics import RELATIVE_STEP, central_differences, chunks
+from pymc_occam.core.differences import RELATIVE_STEP, central_differences
+from pymc_occam.core.numerics import chunks
 from pymc_occam.core.observed import Data
 
 

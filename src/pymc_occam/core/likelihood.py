@@ -89,11 +89,11 @@ class Problem(ABC):
     hints: SearchHints
     constraints: InequalityConstraints | None
 
-    @abstractmethod
     def hessian(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None
     ) -> np.ndarray | None:
         """The Hessian of the weighted sum; None unless it is cheaper than differences."""
+        return None
 
     def composition(self) -> Composition | None:
         """The terms as a function of a costly part with no gradient, if they have that form."""
@@ -108,6 +108,11 @@ class Problem(ABC):
         """Slices that cut a batch to the size that evaluates fastest."""
         return chunks(count, self.width)
 
+    def terms_at(self, theta: np.ndarray, data: Data | None = None) -> np.ndarray:
+        """The terms, for a batch of any length."""
+        parts = self.chunks(len(theta))
+        return np.vstack([self.terms(theta[part], select_data(data, part)) for part in parts])
+
     def value(self, theta: np.ndarray, weights: np.ndarray, data: Data | None = None) -> np.ndarray:
         """The weighted sum of the terms, for a batch of any length."""
         total = np.empty(len(theta))
@@ -121,6 +126,14 @@ class Problem(ABC):
         draw = self.hints.prior_draws
         return draw(count, rng) if draw else np.tile(self.space.start, (count, 1))
 
+    def is_feasible(self, theta: np.ndarray) -> np.ndarray:
+        """Mask of the points that meet the inequality constraints."""
+        feasible = np.ones(len(theta), dtype=bool)
+        if self.constraints:
+            for part in self.chunks(len(theta)):
+                feasible[part] = (self.constraints.slack(theta[part]) >= 0).all(axis=1)
+        return feasible
+
     def subject_to(self, slack: Differentiable, name: str) -> Self:
         """The same problem under one more declared constraint."""
         other, own = copy.copy(self), self.constraints
@@ -130,6 +143,15 @@ class Problem(ABC):
             both = Stacked(own.slack, slack, slack(self.space.start[None]).shape[1])
             other.constraints = replace(own, slack=both, declared=(*own.declared, name))
         return other
+
+
+class Penalised(Problem):
+    """A problem with `size` more terms, after its own."""
+
+    def __init__(self, base: Problem, penalty: Differentiable, size: int = 1) -> None:
+        self.terms = Stacked(base.terms, penalty, size)
+        self.space, self.width, self.constraints = base.space, base.width, base.constraints
+        self.hints = replace(base.hints, unimodal=False)
 
 
 class Likelihood(Problem):

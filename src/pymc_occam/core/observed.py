@@ -226,9 +226,27 @@ class ObservedData:
     def kinds(self) -> np.ndarray:
         return np.concatenate([outcome.kinds.ravel() for outcome in self.outcomes])
 
+    @property
+    def entry_blocks(self) -> np.ndarray:
+        return self.blocks[self.rows]
+
+    @property
+    def term_rows(self) -> np.ndarray:
+        return self.rows[self.term_keys // 2]
+
     @cached_property
     def term_blocks(self) -> np.ndarray:
-        return self.blocks[self.rows[self.term_keys // 2]]
+        return self.blocks[self.term_rows]
+
+    @property
+    def scored_terms(self) -> np.ndarray:
+        """Mask of the outcomes' own terms that are scored, before any are joined into groups."""
+        return np.concatenate([outcome.scored_terms for outcome in self.outcomes])
+
+    def terms_of(self, index: int) -> slice:
+        """Where one outcome's own terms lie among those of all."""
+        first = sum(len(outcome.term_keys) for outcome in self.outcomes[:index])
+        return slice(first, first + len(self.outcomes[index].term_keys))
 
     @cached_property
     def scored(self) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import xarray as xr
 from numpy.typing import ArrayLike
 
 # Curvature is held as dense matrices, whose cost is cubic in this.
@@ -73,6 +74,10 @@ class ParameterSpace:
         return len(self.start)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(variable.name for variable in self.variables)
+
+    @property
     def continuous(self) -> np.ndarray:
         """Mask of the coordinates that can be climbed."""
         mask = np.ones(self.size, dtype=bool)
@@ -100,6 +105,14 @@ class ParameterSpace:
             reached = np.abs(theta - bound) < _ARRIVED * np.abs(self.start - bound)
             theta = np.where(reached, bound, theta)
         return theta
+
+    def as_dataset(self, values: Mapping[str, np.ndarray]) -> xr.Dataset:
+        """One value of every named variable, with its dims and coords."""
+        dims = {dim for variable in self.variables for dim in variable.dims}
+        return xr.Dataset(
+            {v.name: (v.dims, np.array(values[v.name])) for v in self.variables},
+            {dim: labels for dim, labels in self.coords.items() if dim in dims},
+        )
 
     def describe(self, mask: np.ndarray, most: int = 5) -> str:
         """The masked coordinates by name, for a message."""

@@ -97,7 +97,6 @@ class UnconstrainingTransform:
         self._base = np.where(has_lower, space.lower, np.where(has_upper, space.upper, 0.0))
         self._span = np.where(self.ray & has_upper, -1.0, 1.0)
         self._span[self.interval] = (space.upper - space.lower)[self.interval]
-        self.widths = np.where(self.interval, self._span, 0.0)
         # Far along a ray nothing changes any more, but arithmetic and samplers fail.
         self._reach = self.from_box(space.start)[self.ray] + np.array([[-reach], [reach]])
 

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.tensor.elemwise import DimShuffle
 
+from pymc_occam.core.incidence import components
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families.record import Family, Form
 from pymc_occam.families.special import LOG_ROOT_TAU
@@ -52,10 +53,7 @@ def _neighbours(adjacency: Variable) -> tuple[np.ndarray, np.ndarray]:
 
 def _parts(edges: np.ndarray, size: int) -> int:
     """Into how many parts the map falls."""
-    from scipy.sparse import coo_array, csgraph
-
-    graph = coo_array((np.ones(edges.shape[1]), tuple(edges)), shape=(size, size))
-    return csgraph.connected_components(graph, directed=False)[0]
+    return int(components(edges[0], edges[1], size).max()) + 1
 
 
 def _car_form(

@@ -142,24 +142,24 @@ def _inequalities(
     test: Variable, holds: bool, varying: Container[Variable]
 ) -> Iterator[_Inequality]:
     """Inequalities that must all hold for `test` to equal `holds`."""
-    for part, outcome in _literals(test, holds, varying):
+    for part, outcome in literals(test, holds, varying):
         if isinstance(op := op_of(part), COMPARISONS):
             in_order = isinstance(op, ps.GT | ps.GE) == outcome
             yield _Inequality(*part.owner.inputs[:: 1 if in_order else -1])
 
 
 def _are_inequalities(test: Variable, holds: bool, varying: Container[Variable]) -> bool:
-    return all(isinstance(op_of(x), COMPARISONS) for x, _ in _literals(test, holds, varying))
+    return all(isinstance(op_of(x), COMPARISONS) for x, _ in literals(test, holds, varying))
 
 
-def _literals(
+def literals(
     test: Variable, holds: bool, varying: Container[Variable]
 ) -> list[tuple[Variable, bool]]:
-    """The varying conjuncts, split until none can be split further."""
+    """The varying tests, split as far as can be, with the outcomes that they must all have."""
     if test not in varying:
         return []
     parts = list(conjuncts(test, holds))
-    return [x for part in parts for x in _literals(*part, varying)] if parts else [(test, holds)]
+    return [x for part in parts for x in literals(*part, varying)] if parts else [(test, holds)]
 
 
 def conjuncts(test: Variable, holds: bool) -> Iterator[tuple[Variable, bool]]:

@@ -1,7 +1,7 @@
 """Graphs as batched, differentiable functions of the coordinates and the data."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import chain
 
@@ -12,7 +12,6 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, FunctionGraph, Variable, node_rewriter, rewrite_graph
 from pytensor.graph.rewriting.basic import in2out
-from pytensor.graph.traversal import apply_ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
 from pytensor.scalar import math as special
@@ -141,7 +140,8 @@ class GraphFunction:
         This is skipped for a graph of only the commonest operations, which tests cover; and for a
         loop, which their own code would take longer to run once than the kernels do to fit.
         """
-        usual = all(isinstance(op, _WELL_TESTED) for op in _core_ops([self.stable]))
+        ops = (op for op in all_ops([self.stable]) if not isinstance(op, OpFromGraph))
+        usual = all(isinstance(getattr(op, "core_op", op), _WELL_TESTED) for op in ops)
         if self.backend or usual or has_loop(self.stable):
             return
         [found] = self(point[None])
@@ -235,14 +235,6 @@ class _Compiled:
     def _member(self, *member: np.ndarray) -> list[np.ndarray]:
         typed = map(np.asarray, member, self._dtypes)
         return [np.array(y)[None] for y in self._function(*typed, *self._fixed)]
-
-
-def _core_ops(outputs: Sequence[Variable]) -> Iterator[object]:
-    for node in apply_ancestors(outputs):
-        if isinstance(node.op, OpFromGraph):
-            yield from _core_ops(node.op.inner_outputs)
-        else:
-            yield core_op(node)
 
 
 def _distinct(theta: np.ndarray) -> np.ndarray:

@@ -20,24 +20,11 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.special import Softmax
 
+from pymc_occam.core.hashing import combine, scramble
 from pymc_occam.core.sparse import flat_positions
 from pymc_occam.graph.internals import CustomDistRV, CustomSymbolicDistRV
 from pymc_occam.graph.operations import core_op, reduced_axes, scalar_op
 from pymc_occam.graph.traversal import all_ops
-
-
-def scramble(x: np.ndarray) -> np.ndarray:
-    """An xorshift-multiply mixer: a bijection of 64-bit words that keeps zero."""
-    with np.errstate(over="ignore"):
-        for shift in (31, 29, 32):
-            x = (x ^ (x >> np.uint64(shift))) * np.uint64(0xD6E8FEB86659FD93)
-        return x ^ (x >> np.uint64(30))
-
-
-def combine(*parts: np.ndarray | int) -> np.ndarray:
-    """A name for an ordered list of names or whole numbers."""
-    words = [np.asarray(part).astype(np.uint64) for part in parts]
-    return reduce(lambda name, word: scramble(name ^ word), words, scramble(np.array(1, np.uint64)))
 
 
 class Identities:

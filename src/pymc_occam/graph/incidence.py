@@ -26,6 +26,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
 from scipy.sparse import csr_array, eye_array, kron, vstack
 
+from pymc_occam.core.incidence import incidence_matrix
 from pymc_occam.core.sparse import flat_positions
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.graph.elements import rearranged_positions
@@ -245,5 +246,4 @@ class IntegerGraph:
 
 
 def _pooling(pools: np.ndarray, members: np.ndarray, size: int) -> csr_array:
-    shape = (pools.max(initial=-1) + 1, size)
-    return csr_array((np.ones(len(pools), dtype=bool), (pools, members)), shape=shape)
+    return incidence_matrix(pools, members, (pools.max(initial=-1) + 1, size))

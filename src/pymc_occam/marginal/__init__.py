@@ -9,10 +9,9 @@ Newton's method finds the mode, which is all that quadratic sites need. From the
 are shallow trees go to quadrature, and any others to expectation propagation and its corrections.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
-from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.errors import explaining
 
 # The most predictors in a site: for three nodes along each, and for a quadratic's stencil.
 MOST_DEPTH, MOST_QUADRATIC_DEPTH = 7, 40
@@ -21,12 +20,5 @@ LOO_REMEDY = 'Compare the models with penalty="loo", which samples their posteri
 TOO_DENSE = f"too many of them are tied to one another for that to fit in memory. {LOO_REMEDY}"
 
 
-@contextmanager
-def integrating(names: str) -> Iterator[None]:
-    """Put the effects' names in front of the reason for a refusal raised inside."""
-    try:
-        yield
-    except UnsupportedModelError as error:
-        raise UnsupportedModelError(
-            f"The random effects {names} cannot be integrated out reliably: {error}"
-        ) from None
+def integrating(names: str) -> AbstractContextManager[None]:
+    return explaining(f"The random effects {names} cannot be integrated out reliably")

@@ -9,9 +9,9 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csr_array
 
+from pymc_occam.core.incidence import NONE, components, greedy_colours
 from pymc_occam.core.observed import ObservedData
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal import LOO_REMEDY
@@ -20,11 +20,10 @@ from pymc_occam.marginal import LOO_REMEDY
 _FEW_COMBINATIONS, _MOST_CELLS = 32, 1e7
 # Each round sums out at least one level of nesting, but only the ends of a chain.
 _MOST_ROUNDS = 4
-_NONE = -1
 
 
 @dataclass(frozen=True)
-class Step:
+class Summation:
     """Adds up the factors of each of some labels, and sums over that label's values.
 
     Attributes
@@ -65,7 +64,7 @@ class Elimination:
     shape: tuple[int, ...]
     colours: np.ndarray
     slots: np.ndarray
-    steps: tuple[Step, ...]
+    steps: tuple[Summation, ...]
     groups: np.ndarray
 
     @property
@@ -79,7 +78,8 @@ def plan_sum(incidence: csr_array, sizes: np.ndarray) -> Elimination | None:
 
     None if the labels are not nested, but form a chain or cross.
     """
-    colours, count = _colour(incidence), incidence.shape[0]
+    # Each further colour multiplies the size of the table.
+    colours, count = greedy_colours(incidence), incidence.shape[0]
     shape = tuple(int(sizes[colours == c].max()) for c in range(colours.max() + 1))
     combinations = math.prod(shape)
     if combinations > _FEW_COMBINATIONS and combinations * count > _MOST_CELLS:
@@ -87,7 +87,7 @@ def plan_sum(incidence: csr_array, sizes: np.ndarray) -> Elimination | None:
             f"{combinations:,} combinations of their values for each of {count:,} terms are too "
             f"many. {LOO_REMEDY}"
         )
-    first = np.full((len(shape), count), _NONE)
+    first = np.full((len(shape), count), NONE)
     factors, labels = incidence.nonzero()
     first[colours[labels], factors] = labels
 
@@ -100,45 +100,33 @@ def plan_sum(incidence: csr_array, sizes: np.ndarray) -> Elimination | None:
             moved[step.kept] = step.into.max() + 1 + np.arange(len(step.kept))
             groups = moved[groups]
             steps.append(step)
-    if (slots != _NONE).any():
+    if (slots != NONE).any():
         return None
     return Elimination(shape, colours, first, tuple(steps), groups)
 
 
-def _colour(incidence: csr_array) -> np.ndarray:
-    """Greedily, since each further colour multiplies the size of the table."""
-    graph = (incidence.T @ incidence).tocsr()
-    neighbours, ends = graph.indices.tolist(), graph.indptr.tolist()
-    colours: list[int] = []
-    for label in range(incidence.shape[1]):
-        taken = {colours[x] for x in neighbours[ends[label] : ends[label + 1]] if x < label}
-        colours.append(next(c for c in range(len(taken) + 1) if c not in taken))
-    return np.array(colours)
-
-
-def _eliminate(slots: np.ndarray, axis: int) -> tuple[Step, np.ndarray] | None:
+def _eliminate(slots: np.ndarray, axis: int) -> tuple[Summation, np.ndarray] | None:
     """Sum out the labels of one colour whose factors, together, meet no other colour twice."""
-    own = np.flatnonzero(slots[axis] != _NONE)
+    own = np.flatnonzero(slots[axis] != NONE)
     labels, owner = np.unique(slots[axis, own], return_inverse=True)
-    met = np.full((len(slots), len(labels)), _NONE)
+    met = np.full((len(slots), len(labels)), NONE)
     np.maximum.at(met.T, owner, slots[:, own].T)
-    clashes = ((slots[:, own] != _NONE) & (slots[:, own] != met[:, owner])).any(axis=0)
+    clashes = ((slots[:, own] != NONE) & (slots[:, own] != met[:, owner])).any(axis=0)
     ready = np.bincount(owner, clashes, len(labels)) == 0
     if not ready.any():
         return None
-    met[axis] = _NONE
+    met[axis] = NONE
     merged, into = own[ready[owner]], (np.cumsum(ready) - 1)[owner[ready[owner]]]
     kept = np.setdiff1d(np.arange(slots.shape[1]), merged, assume_unique=True)
-    step = Step(axis, merged, into, kept, bool(ready.all()))
+    step = Summation(axis, merged, into, kept, bool(ready.all()))
     return step, np.hstack([met[:, ready], slots[:, kept]])
 
 
-def tie_rows(observed: ObservedData, groups: np.ndarray, cause: str) -> ObservedData:
+def joined_into_blocks(observed: ObservedData, groups: np.ndarray, cause: str) -> ObservedData:
     """The data in which the terms of each group lie in one block. A term of group -1 has none."""
-    terms, count = np.flatnonzero(groups != _NONE), observed.blocks.max() + 1
-    ends = (observed.term_blocks[terms], count + groups[terms])
-    links = coo_array((np.ones(len(terms)), ends), shape=(count + groups.max() + 1,) * 2)
-    joined = connected_components(links, directed=False)[1][:count]
+    terms, count = np.flatnonzero(groups != NONE), observed.blocks.max() + 1
+    ends = observed.term_blocks[terms], count + groups[terms]
+    joined = components(*ends, count + groups.max() + 1)[:count]
     if joined.max() + 1 == count:
         return observed
     return replace(observed, blocks=joined[observed.blocks], by_trial=False, dependence=cause)

@@ -13,6 +13,7 @@ from pymc_occam.core.differentiable import (
     sketch_jacobian,
     sketch_points,
 )
+from pymc_occam.core.incidence import components
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_CACHE, IN_MEMORY, chunks
 from pymc_occam.core.observed import Data, ObservedData
@@ -23,7 +24,6 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal.conditional import draw_effects
 from pymc_occam.marginal.integrator import Integrator
 from pymc_occam.marginal.model import Integrand, LatentModel
-from pymc_occam.marginal.sites import components
 from pymc_occam.optimize.singularities import collapsed
 
 _log = logging.getLogger(__name__)
@@ -189,9 +189,6 @@ class Integral(Likelihood):
     def counts(self, data: Data | None = None) -> np.ndarray:
         return self.observed.counts[None]
 
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None
-
     def cell_counts(self, weights: np.ndarray, data: Data | None) -> None:
         return None
 
@@ -340,7 +337,7 @@ def group_rows(model: LatentModel, cause: str) -> tuple[ObservedData, np.ndarray
     numbers = np.empty(labels.max() + 1, dtype=int)
     numbers[np.concatenate([groups, others])] = np.arange(len(numbers))
     by_term = numbers[of_component[of_term]]
-    counted = np.bincount(by_term, np.concatenate([o.scored_terms for o in observed.outcomes])) > 0
+    counted = np.bincount(by_term, observed.scored_terms) > 0
     ties_rows = np.bincount(numbers[of_block]).max() > 1
     grouped = replace(
         observed,

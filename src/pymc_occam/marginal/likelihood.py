@@ -25,8 +25,9 @@ from pymc_occam.marginal.propagation import Offset, Propagation
 from pymc_occam.marginal.quadrature import Quadrature, find_tree
 from pymc_occam.notes import FitNote
 from pymc_occam.optimize.maximise import Maxima
-from pymc_occam.optimize.optimum import Optimum, Status, find_optimum
+from pymc_occam.optimize.optimum import Optimum, find_optimum
 from pymc_occam.optimize.starts import ROUGHLY
+from pymc_occam.optimize.status import Status
 
 _log = logging.getLogger(__name__)
 

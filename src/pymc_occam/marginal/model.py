@@ -8,12 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from pymc_occam.core.differentiable import Differentiable, select_data
+from pymc_occam.core.incidence import components
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.observed import Data, ObservedData
 from pymc_occam.core.sparse import ParametricMatrix, sum_by
 from pymc_occam.marginal.cholesky import Factor, Pattern
 from pymc_occam.marginal.design import Design, DesignMatrices
-from pymc_occam.marginal.sites import Sites, components
+from pymc_occam.marginal.sites import Sites
 
 
 class TermFunction(Protocol):
@@ -44,7 +45,7 @@ class TermFunction(Protocol):
 
 
 @dataclass(frozen=True)
-class Prior:
+class GaussianPrior:
     """Minus twice the log-density of `z` is a weighted sum of squares, up to a constant.
 
     Attributes
@@ -100,7 +101,7 @@ class LatentModel:
         self,
         terms: TermFunction,
         sites: Sites,
-        prior: Prior,
+        prior: GaussianPrior,
         coefficients: Differentiable,
         count: int,
         observed: ObservedData,

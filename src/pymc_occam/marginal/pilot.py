@@ -126,6 +126,3 @@ class _WithoutEffects(Problem):
             self.joint.root(theta), self._zeros, data, weights, False
         )
         return values, self.joint.chain(theta, slope)
-
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None

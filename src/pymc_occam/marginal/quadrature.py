@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_occam.core.incidence import components
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.core.sparse import look_up, sum_by
@@ -17,7 +18,6 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal.integrator import Integrator, product
 from pymc_occam.marginal.mode import Gaussian
 from pymc_occam.marginal.model import LatentModel
-from pymc_occam.marginal.sites import components
 
 # Added to the precision of effects that are not Normal, whose peaks may be flat.
 _RIDGE = 0.1

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csr_array
 
+from pymc_occam.core.hashing import combine
+from pymc_occam.core.incidence import components, greedy_colours, incidence_matrix, linked
 from pymc_occam.core.sparse import ParametricMatrix, ranks_within
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal import TOO_DENSE
@@ -43,13 +44,13 @@ def gather_sites(incidence: csr_array, matrix: ParametricMatrix, used: np.ndarra
     terms, rows = terms[kept], rows[kept]
     # Terms that share a row cannot be moved apart. Those whose rows are equal need not be.
     tied = components(terms, len(used) + rows, len(used) + matrix.height)[: len(used)]
-    parts = _hashed(matrix.columns, matrix.sources, matrix.values.view(np.int64))
+    parts = combine(matrix.columns, matrix.sources, matrix.values.view(np.int64))
     distinct, example, kind = np.unique(
         _hash_sums(matrix.rows, parts, matrix.height), return_index=True, return_inverse=True
     )
     group, kinds = np.divmod(np.unique(tied[terms] * len(distinct) + kind[rows]), len(distinct))
-    signature = _hash_sums(group, _hashed(kinds), len(used))
-    signature = np.where(signature == 0, _hashed(-1 - np.arange(len(used))), signature)[tied]
+    signature = _hash_sums(group, combine(kinds), len(used))
+    signature = np.where(signature == 0, combine(-1 - np.arange(len(used))), signature)[tied]
     _, first, site = np.unique(signature, return_index=True, return_inverse=True)
     of_term, count = np.argsort(np.argsort(first))[site], len(first)
 
@@ -65,12 +66,6 @@ def gather_sites(incidence: csr_array, matrix: ParametricMatrix, used: np.ndarra
     places = anywhere[kind]
     places[rows] = positions[slot]
     return Sites(count, depth, of_term, matrix.take(chosen), places)
-
-
-def components(ends: np.ndarray, others: np.ndarray, size: int) -> np.ndarray:
-    """The connected components of a graph, numbered in the order of their first nodes."""
-    links = coo_array((np.ones(len(ends), dtype=bool), (ends, others)), shape=(size, size))
-    return connected_components(links, directed=False)[1].astype(int)
 
 
 def probe_incidence(
@@ -94,43 +89,20 @@ def probe_incidence(
     terms, ranges = np.arange(len(base)), np.zeros(len(base), dtype=int)
     for shift in reversed(range(max(1, (size - 1).bit_length()))):
         halves = np.arange(size) >> shift
-        colours = colour(_incidence(terms, ranges, (len(base), halves[-1] // 2 + 1)))
+        colours = colour(incidence_matrix(terms, ranges, (len(base), halves[-1] // 2 + 1)))
         changed = changes(2 * colours[halves // 2] + halves % 2, 2 * colours.max() + 2)
         side, pair = np.nonzero(changed[2 * colours[ranges] + [[0], [1]], terms])
         terms, ranges = terms[pair], 2 * ranges[pair] + side
-    return _incidence(terms, ranges, (len(base), size))
+    return incidence_matrix(terms, ranges, (len(base), size))
 
 
 def colour(incidence: csr_array) -> np.ndarray:
     """A colour for each column: its rank among those to which rows tie it."""
-    terms, columns = incidence.nonzero()
-    size = incidence.shape[1]
     if np.diff(incidence.indptr).max() > _MOST_COLOURS:
         raise UnsupportedModelError(TOO_DENSE)
-    colours = ranks_within(components(columns, size + terms, size + incidence.shape[0])[:size])
-    if colours.max() <= _MOST_COLOURS:
-        return colours
+    colours = ranks_within(linked(incidence)[1])
     # Ranges that only overlap at their ends make long chains, for which a greedy choice is better.
-    graph = (incidence.T @ incidence).tocsr()
-    neighbours, ends, greedy = graph.indices.tolist(), graph.indptr.tolist(), [-1] * size
-    for column in range(size):
-        taken = {greedy[other] for other in neighbours[ends[column] : ends[column + 1]]}
-        greedy[column] = next(c for c in range(len(taken) + 1) if c not in taken)
-    return np.array(greedy)
-
-
-def _incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
-    return csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
-
-
-def _hashed(*arrays: np.ndarray) -> np.ndarray:
-    """Well-mixed 64 bits for each tuple of integers, so that their sums stand for sets."""
-    state = np.zeros(len(arrays[0]), dtype=np.uint64)
-    for array in arrays:
-        state += array.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    return state
+    return colours if colours.max() <= _MOST_COLOURS else greedy_colours(incidence)
 
 
 def _hash_sums(index: np.ndarray, hashes: np.ndarray, size: int) -> np.ndarray:

@@ -138,9 +138,6 @@ class ChainLikelihood(Likelihood):
         totals = np.bincount(spread.ravel(), weights.ravel(), size * len(cells))
         return totals.reshape(-1, size)[:, 1:].reshape(-1, *self.chain.shape)
 
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None
-
     def cdf(self, theta: np.ndarray, entries: np.ndarray, grid: np.ndarray) -> np.ndarray:
         """Of the next state, averaged over the contexts as they were observed."""
         visits = self.cell_counts(self.counts(), None)[0].sum(axis=1)

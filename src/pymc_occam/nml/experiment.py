@@ -5,13 +5,14 @@ Points called z are in the unconstrained coordinates, and points called theta in
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_occam.core.differentiable import Differentiable, Stacked, select_data
-from pymc_occam.core.likelihood import Problem
-from pymc_occam.core.numerics import IN_CACHE, IN_MEMORY, chunks, difference_step
+from pymc_occam.core.differences import forward_jacobian
+from pymc_occam.core.differentiable import Differentiable, select_data
+from pymc_occam.core.likelihood import Penalised, Problem
+from pymc_occam.core.numerics import IN_CACHE, IN_MEMORY, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.core.student_mixture import StudentMixture
 from pymc_occam.core.transforms import UnconstrainingTransform
@@ -29,8 +30,6 @@ _PASSES, _MOST_PASSES = 80, 720
 _POOL, _POOL_SHARE = 48, 0.3
 # The spread in z of Jeffreys' prior for a probability.
 _SPREAD = 1.4
-# A forward difference's step, relative to the scale of its coordinate.
-_STEP = 1e-6
 
 
 @dataclass(frozen=True)
@@ -187,7 +186,7 @@ class Experiment(ABC):
                 problem, weights, None, settings, _MOST_PASSES, self.scoring_trials
             )
         if self.luckiness is not None:
-            problem, weights = _Penalised(problem, self.luckiness), with_unit_weight(weights)
+            problem, weights = Penalised(problem, self.luckiness), with_unit_weight(weights)
         return Multistart(problem, weights, sets.data, settings, _MOST_PASSES)
 
     def suprema(
@@ -233,16 +232,8 @@ class Experiment(ABC):
         self, function: Callable[[np.ndarray], np.ndarray], z: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The values (points, m) and their forward differences in z (points, p, m)."""
-        transform, (count, size) = self.transform, z.shape
-        theta, slope = transform.to_box(z), transform.slope(z)
-        unit = np.where(transform.bounded, np.abs(slope), 1e-2 * (1e-2 + np.abs(theta)))
-        length = difference_step(np.abs(theta) + 1e-2 * transform.widths, np.ones(1), _STEP * unit)
-        # Steps lead away from the nearer face.
-        moved = theta + np.where((transform.interval & (z > 0)) | (slope < 0), -length, length)
-        points = np.repeat(theta[:, None, :], size + 1, axis=1)
-        points[:, np.arange(1, size + 1), np.arange(size)] = moved
-        values = function(points.reshape(-1, size)).reshape(count, size + 1, -1)
-        return values[:, 0], (values[:, 1:] - values[:, :1]) * (slope / (moved - theta))[:, :, None]
+        values, slopes = forward_jacobian(function, self.transform.to_box(z), self.likelihood.space)
+        return values, slopes * self.transform.slope(z)[:, :, None]
 
 
 def with_unit_weight(weights: np.ndarray) -> np.ndarray:
@@ -252,15 +243,3 @@ def with_unit_weight(weights: np.ndarray) -> np.ndarray:
 def shortfalls(search: Multistart) -> np.ndarray:
     """By data set, what its best ascent was still gaining when it was stopped."""
     return np.nan_to_num(search.gains[search.leaders], posinf=0.0)
-
-
-class _Penalised(Problem):
-    """The likelihood times the luckiness function."""
-
-    def __init__(self, base: Problem, luckiness: Differentiable) -> None:
-        self.terms = Stacked(base.terms, luckiness, 1)
-        self.space, self.width, self.constraints = base.space, base.width, base.constraints
-        self.hints = replace(base.hints, unimodal=False)
-
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.student_mixture import StudentMixture, tempered
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.nml.experiment import Experiment
 from pymc_occam.nml.quasi_monte_carlo import Integrand
 from pymc_occam.optimize.bfgs import AscentSettings
-from pymc_occam.optimize.newton import Quadratics, forward_differences, newton
+from pymc_occam.optimize.newton import Quadratics, newton
 
 # Targets are resampled from so many draws. If only one has a twin, the volume is right to 1%.
 _DRAWS, _TARGETS = 1024, 64
@@ -43,7 +44,7 @@ def refuse_label_switching(
     def measure(theta: np.ndarray, i: np.ndarray) -> Quadratics:
         found = []
         for part in chunks(len(theta), wanted.shape[1] * (experiment.size + 1), 2 * IN_CACHE):
-            values, slopes = forward_differences(experiment.arguments, theta[part], problem.space)
+            values, slopes = forward_jacobian(experiment.arguments, theta[part], problem.space)
             gap, slopes = (wanted[i[part] // starts] - values) / scale, slopes / scale
             found.append((-np.vecdot(gap, gap) / 2, np.matvec(slopes, gap), slopes @ slopes.mT))
         value, gradient, curvature = map(np.concatenate, zip(*found, strict=True))

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import lapack
 
-from pymc_occam.core.numerics import EPS, difference_step
+from pymc_occam.core.differences import difference_step, generic_direction
+from pymc_occam.core.numerics import EPS
 from pymc_occam.optimize.objective import Objective
 
 # Differences cannot tell smaller relative eigenvalues from zero.
@@ -161,7 +162,7 @@ def roughness(objective: Objective, basis: np.ndarray) -> float:
     """
     [u] = objective.to_free(objective.pinned)
     step = np.fmin(_ROUGHNESS_STEP * conditional_errors(basis), 1e-3 * (1 + np.abs(u)))
-    line = np.arange(1, 2 * _ORDER + 1)[:, None] * step * np.sin(np.arange(1, len(u) + 1))
+    line = np.arange(1, 2 * _ORDER + 1)[:, None] * step * generic_direction(len(u))
     values = objective.value(u + line, np.zeros(len(line), dtype=int))
     noise = np.abs(np.diff(values, _ORDER)).max() / math.comb(_ORDER - 1, _ORDER // 2)
     return float(noise) if _LEAST_NOISE * (1 + np.abs(values[0])) < noise < np.inf else 0.0

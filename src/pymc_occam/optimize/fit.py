@@ -16,8 +16,9 @@ from pymc_occam.core.space import element_labels
 from pymc_occam.core.weights import MOST_REPEATED
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.notes import Note, in_words
-from pymc_occam.optimize.optimum import Optimum, Status
+from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.standard_errors import standard_errors
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import (
     RandomSeed,
     Runner,
@@ -103,14 +104,14 @@ class Fit(Cloudpickled):
     @np.errstate(all="ignore")
     def terms(self) -> np.ndarray:
         """The likelihood's terms at the estimate."""
-        return self.likelihood.terms(self.optimum.diagnosis.theta_hat[None])[0]
+        return self.likelihood.terms(self.optimum.theta_hat[None])[0]
 
     @cached_property
     @np.errstate(all="ignore")
     def pointwise(self) -> xr.DataArray:
         """The log-likelihood of each scored row (or group), labelled by its position."""
         by_row = self.likelihood.by_row()
-        observed, terms = by_row.observed, by_row.terms(self.optimum.diagnosis.theta_hat[None])[0]
+        observed, terms = by_row.observed, by_row.terms(self.optimum.theta_hat[None])[0]
         scored = np.unique(observed.blocks[observed.rows[observed.scored]])
         dim = "group" if observed.dependence else "row"
         values = observed.block_sums(terms)[scored]
@@ -135,7 +136,7 @@ class Fit(Cloudpickled):
         target = self.optimum.likelihood
         if target is self.likelihood:
             return self.log_likelihood
-        terms = target.terms(self.optimum.diagnosis.theta_hat[None])[0]
+        terms = target.terms(self.optimum.theta_hat[None])[0]
         n = self.likelihood.observed.n
         return float(target.observed.block_sums(terms).sum() * n / (n + self.base_weight))
 
@@ -154,13 +155,8 @@ class Fit(Cloudpickled):
     def estimate(self) -> xr.Dataset:
         """The parameters and Deterministics on their natural scale, with dims and coords."""
         space = self.likelihood.space
-        names = tuple(variable.name for variable in space.variables)
-        values = self.likelihood.natural(self.optimum.diagnosis.theta_hat[None], names)
-        dims = {dim for variable in space.variables for dim in variable.dims}
-        return xr.Dataset(
-            {v.name: (v.dims, np.array(values[v.name][0])) for v in space.variables},
-            {dim: labels for dim, labels in space.coords.items() if dim in dims},
-        )
+        values = self.likelihood.natural(self.optimum.theta_hat[None], space.names)
+        return space.as_dataset({name: x[0] for name, x in values.items()})
 
     @np.errstate(all="ignore")
     def summary(self, var_names: str | Sequence[str] | None = None) -> pd.DataFrame:
@@ -286,7 +282,7 @@ class Fit(Cloudpickled):
             group's effects have their distribution given its old rows; a new group's are
             integrated over the population.
         """
-        theta = self.optimum.diagnosis.theta_hat
+        theta = self.optimum.theta_hat
         return self._model.score(self.likelihood, theta, data, log_jacobian)
 
     @np.errstate(all="ignore")

@@ -12,8 +12,10 @@ from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_MEMORY
 from pymc_occam.core.observed import Data, Kind
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.optimize.optimum import Optimum, Status, find_optimum
+from pymc_occam.optimize import frequencies
+from pymc_occam.optimize.optimum import Optimum, find_optimum
 from pymc_occam.optimize.refit import Refitter
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner, Seed, substream
 
 # Cochran's rule: the chi-squared law holds if every cell expects one count, and most expect five.
@@ -70,8 +72,7 @@ class _Table(ABC):
     def __init__(self, likelihood: Likelihood, index: int) -> None:
         outcomes = likelihood.observed.outcomes
         self.likelihood, self.index, self.outcome = likelihood, index, outcomes[index]
-        first = sum(len(x.term_keys) for x in outcomes[:index])
-        self.span = slice(first, first + len(self.outcome.term_keys))
+        self.span = likelihood.observed.terms_of(index)
         self.generic = likelihood.space.generic_points(0.3, np.random.default_rng(0))[0]
 
     @abstractmethod
@@ -121,7 +122,7 @@ class _Trials(_Table):
         own = self.outcome
         assert own.trials is not None
         counts = own.counts(data) * own.scored_terms
-        return _at_frequencies(counts.reshape(len(data), own.trials.size, -1))
+        return frequencies.maximum(counts.reshape(len(data), own.trials.size, -1))
 
 
 class _PoissonCells(_Table):
@@ -196,7 +197,7 @@ def goodness_of_fit(
     given, weighted = optimum.likelihood, optimum.likelihood.observed.is_weighted
     likelihood = given.by_row().repeated()
     tables = [_table(likelihood, i, weighted) for i in range(len(likelihood.observed.outcomes))]
-    theta = optimum.diagnosis.theta_hat
+    theta = optimum.theta_hat
     cells = [table.cells(theta) for table in tables]
     height = likelihood.log_likelihood(theta[None])
     g2 = max(float(_deviance(tables, likelihood.observed.data, height)[0]), 0.0)
@@ -251,12 +252,6 @@ def _not_a_table(name: str, reason: str) -> UnsupportedModelError:
     )
 
 
-def _at_frequencies(counts: np.ndarray) -> np.ndarray:
-    """The log-likelihood of the trials in each table, (batch, rows, cells), at its frequencies."""
-    totals = counts.sum(axis=2)
-    return xlogy(counts, counts).sum(axis=(1, 2)) - xlogy(totals, totals).sum(axis=1)
-
-
 def _deviance(tables: list[_Table], data: Data, heights: np.ndarray) -> np.ndarray:
     return 2 * (sum(table.saturated(x) for table, x in zip(tables, data, strict=True)) - heights)
 
@@ -267,7 +262,7 @@ def _simulated_p(
     refitter, likelihood = Refitter.of(optimum, new_data=True), optimum.likelihood
 
     def deviances(_: None, first: int) -> np.ndarray:
-        theta = np.tile(optimum.diagnosis.theta_hat, (min(refitter.block_size, draws - first), 1))
+        theta = np.tile(optimum.theta_hat, (min(refitter.block_size, draws - first), 1))
         data = likelihood.simulate(theta, substream(seed, first))
         refits = refitter(likelihood.counts(data), data)
         return np.where(refits.converged, _deviance(tables, data, refits.value), np.nan)

@@ -23,13 +23,7 @@ def large_sample_draws(optimum: Optimum, count: int, rng: np.random.Generator) -
     theta, pending = np.empty((count, space.size)), np.arange(count)
     for _ in range(0 if fault else _MOST_ROUNDS):
         theta[pending] = optimum.displaced(rng.standard_normal((len(pending), len(optimum.basis))))
-        if likelihood.constraints is None:
-            return theta
-        slack = likelihood.constraints.slack
-        valid = [
-            (slack(theta[pending[x]]) >= 0).all(axis=1) for x in likelihood.chunks(len(pending))
-        ]
-        if not (pending := pending[~np.concatenate(valid)]).size:
+        if not (pending := pending[~likelihood.is_feasible(theta[pending])]).size:
             return theta
     raise UnsupportedModelError(
         f"The estimate has no large-sample distribution, because {fault or 'constraints hold it'}. "

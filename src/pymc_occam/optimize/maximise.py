@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from pymc_occam.core.differences import generic_direction
 from pymc_occam.core.differentiable import Composition, select_data
 from pymc_occam.core.likelihood import Problem
 from pymc_occam.core.observed import Data
@@ -22,6 +23,8 @@ _BARRIERS = (1e-2, 1e-4, 1e-6, 1e-8, 1e-10)
 _TOUCHING, _LEAST_MOVE = 1e-4, 1e-8
 # An active constraint's slack shrinks at least as the root of the barrier's weight: by 10 a stage.
 _ACTIVE_SHRINKAGE = 0.15
+# Where there may be kinks: the passes of the first, smooth ascent; and the restarts after it.
+_NEWTON_PASSES, _MOST_RESTARTS = 60, 8
 # Forward differences show no smaller gain; and Gauss-Newton steps that need more passes are poor.
 _LINEARISED_TOLERANCE, _LINEARISED_PASSES = 1e-6, 100
 
@@ -46,6 +49,14 @@ class Maxima:
     basis: np.ndarray
     constrained: np.ndarray
 
+    @classmethod
+    def at(cls, starts: np.ndarray, size: int) -> "Maxima":
+        """Before any ascent in so many free coordinates."""
+        count = len(starts)
+        converged, constrained = np.zeros((2, count), dtype=bool)
+        basis = np.zeros((count, size, size))
+        return cls(starts.copy(), np.empty(count), converged, basis, constrained)
+
     def __getitem__(self, members: np.ndarray | list[int]) -> "Maxima":
         return Maxima(*(getattr(self, part.name)[members] for part in fields(self)))
 
@@ -57,7 +68,8 @@ class Maxima:
         pairs = ((getattr(self, part.name), getattr(other, part.name)) for part in fields(self))
         return Maxima(*(np.concatenate(pair) for pair in pairs))
 
-    def _take(self, ascent: Ascent) -> None:
+    def record(self, ascent: Ascent) -> None:
+        """Take over the ends of the members that an ascent has moved."""
         i = ascent.members
         self.theta[i] = ascent.objective.to_box(ascent.u, i)
         self.value[i], self.converged[i] = ascent.value, ascent.converged
@@ -87,16 +99,8 @@ def maximise(
     settings = settings or AscentSettings()
     free = problem.space.continuous if free is None else free
     objective = Objective(problem, starts, free, weights, data)
-    count, size = len(starts), int(free.sum())
-    everyone = np.arange(count)
-    found = Maxima(
-        starts.copy(),
-        np.empty(count),
-        np.zeros(count, dtype=bool),
-        np.zeros((count, size, size)),
-        np.zeros(count, dtype=bool),
-    )
-    if not size:
+    found, everyone = Maxima.at(starts, free.sum()), np.arange(len(starts))
+    if not free.any():
         found.value[:] = problem.value(starts, weights, data)
         found.converged[:] = np.isfinite(found.value)
         return found
@@ -123,11 +127,7 @@ def central_point(objective: Objective, barrier: float) -> Maxima:
 
     As the weight vanishes, its curvature becomes that along the active constraints.
     """
-    size, member = int(objective.free.sum()), np.zeros(1, dtype=int)
-    flags = np.zeros((2, 1), dtype=bool)
-    found = Maxima(
-        objective.pinned.copy(), np.empty(1), flags[0], np.zeros((1, size, size)), flags[1]
-    )
+    found, member = Maxima.at(objective.pinned, objective.free.sum()), np.zeros(1, dtype=int)
     _climb(replace(objective, barrier=barrier), member, found, None, AscentSettings())
     return found
 
@@ -145,24 +145,23 @@ def _climb(
         return Ascent(objective, objective.to_free(found.theta[i]), i, basis, settings).run()
 
     if objective.problem.hints.smooth or not settings.kinks:
-        found._take(ascent := ascend(members, basis, settings))
+        found.record(ascent := ascend(members, basis, settings))
         return members[ascent.blocked]
     # A kink may never be met, so Newton's method has the first try.
-    found._take(
-        ascent := ascend(members, basis, replace(settings, passes=min(settings.passes, 60)))
-    )
+    newton = replace(settings, passes=min(settings.passes, _NEWTON_PASSES))
+    found.record(ascent := ascend(members, basis, newton))
     blocked = members[ascent.blocked]
     size = found.basis.shape[1]
     rough = replace(settings, smooth=False, passes=settings.passes * (2 + size // 2))
     members = members[np.isfinite(found.value[members])]
     # No test of the gradient holds at a kink: a maximum is where a fresh ascent gains nothing.
-    for _ in range(8):
+    for _ in range(_MOST_RESTARTS):
         if not members.size:
             break
         before = found[members]
         u = objective.to_free(before.theta)
         ascent = ascend(members, _rough_basis(objective, u, members), rough)
-        found._take(ascent)
+        found.record(ascent)
         blocked = np.union1d(blocked, members[ascent.blocked])
         moved = ascent.active | (ascent.value - before.value > 1e3 * settings.tolerance)
         still = before.converged & ~moved
@@ -185,7 +184,7 @@ def _gauss_newton(
         passes=min(settings.passes, _LINEARISED_PASSES),
     )
     everyone, u = np.arange(len(found.value)), objective.to_free(found.theta)
-    found._take(ascent := GaussNewtonAscent(linearised, u, everyone, None, rough).run())
+    found.record(ascent := GaussNewtonAscent(linearised, u, everyone, None, rough).run())
     unfinished = ~ascent.converged & (~ascent.active | (rough.passes < settings.passes))
     exact = settings.verify and settings.tolerance <= _LINEARISED_TOLERANCE
     at_an_edge = ascent.blocked & bool(objective.problem.constraints)
@@ -240,7 +239,9 @@ def _retry_with_barrier(
     constraints, data = objective.problem.constraints, select_data(objective.data, members)
     assert constraints is not None
     u, start = (objective.to_free(x[members]) for x in (found.theta, objective.pinned))
-    move = (_TOUCHING * (np.abs(u) + np.abs(u - start)) + _LEAST_MOVE) * _generic_direction(u)
+    move = (_TOUCHING * (np.abs(u) + np.abs(u - start)) + _LEAST_MOVE) * generic_direction(
+        u.shape[1]
+    )
     around = (objective.to_box(u + side * move, members) for side in (1, -1))
     members = members[np.any([constraints.slack(x, data) < 0 for x in around], axis=(0, 2))]
     if not members.size:
@@ -264,7 +265,7 @@ def _step_inside(objective: Objective, members: np.ndarray, found: Maxima) -> No
     for share in (0.3, 1e-2, 1e-4):
         u = objective.to_free(found.theta[members])
         # A tiny shift tells a start on a constraint from a slack that is zero everywhere.
-        u = u + 1e-9 * (np.abs(u) + 1e-3) * _generic_direction(u)
+        u = u + 1e-9 * (np.abs(u) + 1e-3) * generic_direction(u.shape[1])
         found.theta[members] = objective.to_box(u, members)
         slack = constraints.slack(found.theta[members], select_data(objective.data, members))
         depth = -np.where(slack == 0, np.inf, np.nan_to_num(slack, nan=np.inf)).min(axis=1)
@@ -279,8 +280,3 @@ def _step_inside(objective: Objective, members: np.ndarray, found: Maxima) -> No
             FeasibilityObjective(**state, clearance=clearance), u, members, None, settings
         ).run()
         found.theta[members] = objective.to_box(ascent.u, members)
-
-
-def _generic_direction(u: np.ndarray) -> np.ndarray:
-    """A fixed direction that is parallel to no constraint of a model."""
-    return np.sin(np.arange(1, u.shape[1] + 1))

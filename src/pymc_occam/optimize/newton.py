@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from pymc_occam.core.differences import FORWARD_STEP, forward_jacobian
 from pymc_occam.core.differentiable import select, select_data, weighted_sum
 from pymc_occam.core.likelihood import Problem
 from pymc_occam.core.numerics import IN_CACHE, chunks
@@ -34,8 +35,6 @@ _TO_THE_BOUND = 0.99
 _NEAR = 0.1
 # Powell's bound on how far one update may flatten the curvature along its step.
 _FLATTEST = 0.2
-# A forward difference's step, relative to the scale of its coordinate.
-_STEP = 1e-7
 
 
 @np.errstate(all="ignore")
@@ -117,22 +116,6 @@ def _updated(matrix: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.nda
     return matrix + np.where(np.isfinite(new + old).all(axis=1)[:, None, None], update, 0.0)
 
 
-def forward_differences(
-    function: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, space: ParameterSpace
-) -> tuple[np.ndarray, np.ndarray]:
-    """The values (points, m) and their slopes (points, p, m), by steps into the box."""
-    count, size = theta.shape
-    below, above, magnitude = theta - space.lower, space.upper - theta, np.abs(theta)
-    unit = np.clip(np.minimum(below, above), 1e-3 * (1e-2 + magnitude), 1 + magnitude)
-    moved = theta + _STEP * np.where(below < above, unit, -unit)
-    points = np.repeat(theta[:, None, :], size + 1, axis=1)
-    points[:, np.arange(1, size + 1), np.arange(size)] = moved
-    values = function(points.reshape(-1, size)).reshape(count, size + 1, -1)
-    slopes = (values[:, 1:] - values[:, :1]) / (moved - theta)[:, :, None]
-    slopes[~np.isfinite(slopes)] = 0
-    return values[:, 0], slopes
-
-
 def score(
     problem: Problem,
     theta: np.ndarray,
@@ -147,7 +130,7 @@ def score(
     (count, size), found = theta.shape, []
     for part in chunks(count, problem.width * (size + 1), 2 * IN_CACHE):
         own = select_data(data, np.repeat(np.arange(count)[part], size + 1))
-        logs, slopes = forward_differences(
+        logs, slopes = forward_jacobian(
             partial(problem.terms, data=own), theta[part], problem.space
         )
         seen = select(counts, part)
@@ -187,5 +170,5 @@ class ScoringSearch(Multistart):
             counts, trials = (select(x, members[i]) for x in (self.weights, self.trials))
             return score(self.problem, theta, counts, trials, select_data(self.data, members[i]))
 
-        found = newton(measure, theta, self.problem.space, replace(settings, ridge=_STEP))
+        found = newton(measure, theta, self.problem.space, replace(settings, ridge=FORWARD_STEP))
         return found, self._heights(found, members)

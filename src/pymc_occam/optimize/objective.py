@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_occam.core.differences import RELATIVE_STEP
 from pymc_occam.core.differentiable import select, select_data, weighted_sum
 from pymc_occam.core.likelihood import Problem
-from pymc_occam.core.numerics import RELATIVE_STEP
 from pymc_occam.core.observed import Data
 from pymc_occam.core.transforms import FoldingTransform
 

@@ -1,9 +1,7 @@
-"""Finds a likelihood's supremum, with the status and the notes that describe it."""
+"""Finds a likelihood's supremum: by counting, or by a search whose end is then diagnosed."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
@@ -14,11 +12,10 @@ from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import Data
 from pymc_occam.core.space import MOST_FITTED
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.notes import Code, FitNote, Note
+from pymc_occam.notes import FitNote, Note
 from pymc_occam.optimize.diagnosis import (
     Diagnosis,
     diagnose,
-    held_by_prior,
     is_finished,
     is_regular,
     newton_step,
@@ -27,94 +24,15 @@ from pymc_occam.optimize.diagnosis import (
     profile_ridge,
 )
 from pymc_occam.optimize.frequencies import coordinates, parameter_count, trials_left
-from pymc_occam.optimize.global_search import MultistartResult, search
+from pymc_occam.optimize.global_search import search
 from pymc_occam.optimize.identification import Identification, count_choices, identify
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
 from pymc_occam.optimize.singularities import SpikeTest, explain_unbounded, refuse_infinite_density
+from pymc_occam.optimize.status import Status, findings, status_of
 
-
-class Status(StrEnum):
-    """What kind of maximum was found."""
-
-    OK = "ok"
-    BOUNDARY = "boundary"
-    NON_REGULAR = "non-regular"
-    LOCAL = "local"
-    FAILED = "failed"
-    UNRELIABLE = "unreliable"
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-def _findings(
-    likelihood: Likelihood,
-    searched: MultistartResult,
-    constrained: bool,
-    identification: Identification,
-    diagnosis: Diagnosis,
-) -> Iterator[Note]:
-    """A note for each irregularity, the most serious first."""
-    space, constraints = likelihood.space, likelihood.constraints
-    name, continuous = space.describe, space.describe(space.continuous)
-    if searched.unbounded:
-        yield FitNote.UNBOUNDED(names=continuous)
-    if constraints and constraints.edges:
-        yield FitNote.MOVING_SUPPORT(outcomes=constraints.edges, names=name(np.ones(space.size)))
-    # No wider prior would free a variance.
-    vanished = diagnosis.on_bound & (diagnosis.theta_hat < space.upper / 2)
-    vanished &= np.isin(np.arange(space.size), space.variances)
-    if vanished.any():
-        yield FitNote.ZERO_VARIANCE(names=name(vanished))
-    held = held_by_prior(likelihood, diagnosis) & ~vanished
-    if held.any():
-        yield FitNote.ON_BOUND(names=name(held))
-    if (on_edge := diagnosis.on_bound & ~vanished & ~held).any():
-        yield FitNote.ON_EDGE(names=name(on_edge))
-    if diagnosis.diverging.any():
-        yield FitNote.AT_INFINITY(names=name(diagnosis.diverging))
-    if constrained and constraints and not constraints.edges:
-        code = FitNote.ON_CONSTRAINT if constraints.declared else FitNote.ON_VALID_RANGE
-        yield code(names=continuous, constraints=constraints.declared)
-    if diagnosis.kinked.any():
-        yield FitNote.CORNER(names=name(diagnosis.kinked))
-    elif diagnosis.non_quadratic and not diagnosis.diverging.any():
-        yield FitNote.NOT_QUADRATIC()
-    if (redundant := identification.null.any(axis=0)).any():
-        code = FitNote.REDUNDANT if likelihood.hints.unimodal else FitNote.REDUNDANT_OR_FLAT
-        yield code(names=name(redundant), count=len(identification.null))
-    if space.choices:
-        yield FitNote.ENUMERATED(names=name(~space.continuous))
-    if searched.unconfirmed:
-        yield FitNote.UNCONFIRMED()
-    if diagnosis.noise > _NOTABLE_NOISE:
-        yield FitNote.ROUNDING(error=diagnosis.noise)
-
-
-# The status that each note implies, the most serious first.
-_STATUSES: dict[Code, Status] = {
-    FitNote.UNBOUNDED: Status.LOCAL,
-    FitNote.UNCONFIRMED: Status.LOCAL,
-    FitNote.MOVING_SUPPORT: Status.NON_REGULAR,
-}
-_STATUSES |= dict.fromkeys(
-    (
-        FitNote.ZERO_VARIANCE,
-        FitNote.ON_BOUND,
-        FitNote.ON_EDGE,
-        FitNote.AT_INFINITY,
-        FitNote.SHAPE_AT_INFINITY,
-        FitNote.ON_CONSTRAINT,
-        FitNote.ON_VALID_RANGE,
-        FitNote.EMPTY_CELLS,
-    ),
-    Status.BOUNDARY,
-)
-
-
-# Rounding error, in nats, that is worth a note; and that could change a comparison.
-_NOTABLE_NOISE, _MOST_NOISE = 1e-4, 0.08
+# Rounding error, in nats, that could change a comparison.
+_MOST_NOISE = 0.08
 # The curvature is a dense matrix, so a table's is not kept for more coordinates than this.
 _MOST_CURVED = 2000
 # Here the distance from a shape's limit and the rounding error of log-gamma are both near 1e-7.
@@ -146,8 +64,12 @@ class Optimum:
 
     @property
     def status(self) -> Status:
-        codes = {note.code for note in self.notes}
-        return next((status for code, status in _STATUSES.items() if code in codes), Status.OK)
+        return status_of(self.notes)
+
+    @property
+    def theta_hat(self) -> np.ndarray:
+        """The estimate: `theta`, with each coordinate that has reached a bound exactly on it."""
+        return self.diagnosis.theta_hat
 
     @cached_property
     def objective(self) -> Objective:
@@ -248,7 +170,7 @@ def _find(
         )
     k = int(free.sum()) + count_choices(likelihood, best.theta[0])
     theta, basis, constrained = best.theta[0], best.basis[0], bool(best.constrained[0])
-    notes = tuple(_findings(likelihood, searched, constrained, identification, diagnosis))
+    notes = tuple(findings(likelihood, searched, constrained, identification, diagnosis))
     return Optimum(likelihood, theta, basis, constrained, identification, diagnosis, k, notes)
 
 

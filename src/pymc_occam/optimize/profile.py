@@ -12,15 +12,16 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtri
 
-from pymc_occam.core.differentiable import Stacked
-from pymc_occam.core.likelihood import Likelihood, Problem
-from pymc_occam.core.numerics import IN_MEMORY, RELATIVE_STEP, central_differences, chunks
+from pymc_occam.core.differences import central_differences, central_jacobian
+from pymc_occam.core.likelihood import Likelihood, Penalised
+from pymc_occam.core.numerics import IN_MEMORY, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.maximise import maximise
-from pymc_occam.optimize.optimum import Optimum, Status
+from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.refit import Refitter
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner
 
 _CLIMB = AscentSettings(tolerance=1e-8, passes=150)
@@ -45,7 +46,7 @@ _PROBES, _MOST_STEPS = 128, 30
 
 
 @dataclass(frozen=True)
-class _Elements:
+class _Quantities:
     """The squares of elements of the named variables, measured in `scales` from `centres`."""
 
     likelihood: Likelihood
@@ -66,27 +67,10 @@ class _Elements:
     def pullback(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """By differences that stay in the box. They cost little beside the likelihood's terms."""
-        space, values, count = self.likelihood.space, self.values(theta), len(self.chosen)
-        room = np.minimum(theta - space.lower, space.upper - theta)
-        steps = RELATIVE_STEP * np.minimum(np.maximum(np.abs(theta), 1e-3), room)
-        steps = np.maximum(steps, 1e-10 * np.abs(theta))[:, :, None] * np.diag(space.continuous)
-        ends = (np.clip(theta[:, None] + x, space.lower, space.upper) for x in (steps, -steps))
-        ahead, behind = (x.reshape(-1, space.size) for x in ends)
-        rises = (self.values(ahead) - self.values(behind)).reshape(len(theta), space.size, count)
-        lengths = (ahead - behind).sum(axis=1).reshape(theta.shape)
-        gradient = np.matvec(np.nan_to_num(rises), 2 * weights * values)
-        return values**2, gradient / np.where(lengths, lengths, 1.0)
-
-
-class _Penalised(Problem):
-    def __init__(self, likelihood: Likelihood, elements: _Elements) -> None:
-        self.space, self.constraints = likelihood.space, likelihood.constraints
-        self.terms = Stacked(likelihood.terms, elements, len(elements.chosen))
-        self.width, self.hints = likelihood.width, replace(likelihood.hints, unimodal=False)
-
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None
+        """By differences, which cost little beside the likelihood's terms."""
+        values = self.values(theta)
+        slopes = central_jacobian(self.values, theta, self.likelihood.space)
+        return values**2, np.matvec(slopes, 2 * weights * values)
 
 
 def profile_intervals(
@@ -108,7 +92,7 @@ def profile_intervals(
             f"Profiles of {len(chosen):,} elements, each over {size:,} parameters, would take too "
             "long. Choose a few with `var_names`."
         )
-    elements, quantile = _Elements(likelihood, names, chosen), float(ndtri((1 + prob) / 2))
+    elements, quantile = _Quantities(likelihood, names, chosen), float(ndtri((1 + prob) / 2))
     origins = _origins(optimum, quantile)
     centres = elements.values(origins[:1])[0]
     scales, inside = _scales(optimum, elements, origins[0], errors)
@@ -154,15 +138,12 @@ def finite_estimate(optimum: Optimum) -> np.ndarray:
 def nearly_as_likely(likelihood: Likelihood, points: np.ndarray, nats: float) -> np.ndarray:
     """The first point, and the others that meet the constraints and lie within `nats` of it."""
     heights = likelihood.log_likelihood(points)
-    kept = heights > heights[0] - nats
-    if likelihood.constraints is not None:
-        slack = likelihood.constraints.slack
-        kept &= np.hstack([(slack(points[x]) >= 0).all(1) for x in likelihood.chunks(len(points))])
+    kept = (heights > heights[0] - nats) & likelihood.is_feasible(points)
     return np.vstack([points[0], points[1:][kept[1:]]])
 
 
 def _scales(
-    optimum: Optimum, elements: _Elements, origin: np.ndarray, errors: np.ndarray
+    optimum: Optimum, elements: _Quantities, origin: np.ndarray, errors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each element's standard error or a stand-in; and a point about that far from any bound."""
     if (errors > 0).all() and optimum.status != Status.BOUNDARY:
@@ -234,7 +215,7 @@ def _within_cutoff(optimum: Optimum, quantile: float) -> np.ndarray:
     return nearly_as_likely(likelihood, points, quantile**2 / 2)
 
 
-def _refuse_steps(elements: _Elements) -> None:
+def _refuse_steps(elements: _Quantities) -> None:
     """An element that changes only by jumps has no slope for a search to follow."""
     likelihood, space, rng = (
         elements.likelihood,
@@ -272,7 +253,7 @@ def _ends(
     """Each member moves one element one way, and measures its distance in that one's scale."""
     (optimum, names, quantile, off_bounds), (chosen, scales, origins) = shared, job
     likelihood, count = optimum.likelihood, len(chosen)
-    centres = _Elements(likelihood, names, chosen).values(origins).diagonal()
+    centres = _Quantities(likelihood, names, chosen).values(origins).diagonal()
     top = likelihood.log_likelihood(optimum.theta[None])
     theta, ends, i = origins.copy(), np.full(count, np.nan), np.arange(count)
     # The farthest distance known to lie within the interval, and the nearest known to lie outside.
@@ -285,7 +266,7 @@ def _ends(
         )
         stiffness = _STIFFNESS * (quantile / reach) ** 2
         target = aim[i] + np.minimum(pull[i] / stiffness, reach)
-        elements = _Elements(
+        elements = _Quantities(
             likelihood, names, chosen[i], centres[i] + scales[i] * target, scales[i]
         )
         points = _penalised_maxima(optimum, elements, stiffness, theta[i], off_bounds)
@@ -304,7 +285,9 @@ def _ends(
         theta[i[inside]] = points[inside]
         closed = outside[i] - within[i] < _CLOSED * within[i]
         found = np.select([near, closed, within[i] > _OPEN], [newton, within[i], np.inf], np.nan)
-        bound = _Elements(likelihood, names, chosen[i]).values(likelihood.space.onto_bounds(points))
+        bound = _Quantities(likelihood, names, chosen[i]).values(
+            likelihood.space.onto_bounds(points)
+        )
         ends[i] = np.where(held & ~near, bound.diagonal(), centres[i] + scales[i] * found)
 
         farthest = np.minimum(outside[i], _GROWTH * np.maximum(within[i], aim[i]))
@@ -320,7 +303,7 @@ def _ends(
 
 def _penalised_maxima(
     optimum: Optimum,
-    elements: _Elements,
+    elements: _Quantities,
     stiffness: np.ndarray,
     starts: np.ndarray,
     off_bounds: np.ndarray,
@@ -330,7 +313,8 @@ def _penalised_maxima(
     weights = np.hstack(
         [np.repeat(likelihood.counts(), len(starts), axis=0), np.diag(-stiffness / 2)]
     )
-    climb = partial(maximise, _Penalised(likelihood, elements), weights=weights, settings=_CLIMB)
+    penalised = Penalised(likelihood, elements, len(starts))
+    climb = partial(maximise, penalised, weights=weights, settings=_CLIMB)
     regular = (
         optimum.status == Status.OK and optimum.has_curvature and optimum.identification.free.all()
     )
@@ -348,7 +332,7 @@ def _penalised_maxima(
     return np.where((fresh.value > found.value + 1e-6)[:, None], fresh.theta, found.theta)
 
 
-def _bases(optimum: Optimum, elements: _Elements, stiffness: np.ndarray) -> np.ndarray:
+def _bases(optimum: Optimum, elements: _Quantities, stiffness: np.ndarray) -> np.ndarray:
     """The fit's basis, shortened along each element's gradient by the penalty's curvature."""
     steps = _SHORT_STEP * np.eye(len(optimum.basis))
     rises = central_differences(lambda x: elements.values(optimum.displaced(x)), np.zeros(1), steps)

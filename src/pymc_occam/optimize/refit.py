@@ -13,9 +13,10 @@ from pymc_occam.optimize.diagnosis import reached_limit
 from pymc_occam.optimize.frequencies import coordinates
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.multistart import Multistart, Starts
-from pymc_occam.optimize.optimum import Optimum, Status
+from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.singularities import NOISE_MARGIN, SpikeTest, rounding_error
 from pymc_occam.optimize.starts import from_choices, from_grids, scatter, with_values
+from pymc_occam.optimize.status import Status
 
 # Within about a thousandth of a standard error of the maximum.
 _CAREFUL = AscentSettings(tolerance=1e-6)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_occam.core.differences import generic_direction
 from pymc_occam.core.differentiable import select_data
 from pymc_occam.core.likelihood import Likelihood, Problem
 from pymc_occam.core.numerics import EPS
@@ -135,7 +136,7 @@ def refuse_infinite_density(likelihood: Likelihood, theta: np.ndarray) -> None:
     # Such a pole needs a shape below one, and the start's may be far above.
     shrunk = np.where(space.continuous & (space.lower == 0), points / 100, points)
     points = np.vstack([points, shrunk])
-    move = _NUDGE * theta * np.sin(np.arange(1, space.size + 1)) * space.continuous
+    move = _NUDGE * theta * generic_direction(space.size) * space.continuous
     around = np.clip([theta, theta + move, theta - move], space.lower, space.upper)
 
     def poles(of: Likelihood) -> np.ndarray:

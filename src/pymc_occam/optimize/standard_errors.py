@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_occam.core.differences import RELATIVE_STEP, central_differences, difference_step
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.core.numerics import RELATIVE_STEP, central_differences, difference_step
 from pymc_occam.optimize.curvature import error_inflation
 from pymc_occam.optimize.diagnosis import COLLINEAR, POLISHING, diagnose, objective_at
 from pymc_occam.optimize.maximise import central_point, maximise

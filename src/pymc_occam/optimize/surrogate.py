@@ -54,8 +54,7 @@ class PolynomialSurrogate:
         steps = np.random.default_rng(0).standard_normal((len(powers) + 4, k))
         steps = np.vstack([steps, -steps])
         points = optimum.displaced(spread * steps)
-        terms = np.vstack([likelihood.terms(points[i]) for i in likelihood.chunks(len(points))])
-        terms = np.where(counts > 0, terms, 0.0)
+        terms = np.where(counts > 0, likelihood.terms_at(points), 0.0)
         if not np.isfinite(terms).all():
             return None
         design = _monomials(steps, powers)

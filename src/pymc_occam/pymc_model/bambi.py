@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_occam.core.observed import FRAME_COLUMNS, FRAME_ROWS, Outcome, Source
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.core.weights import WeightsError
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families.composite import limits_of
@@ -151,7 +152,7 @@ def with_frame_labels(outcome: Outcome, model: "bambi.Model") -> Outcome:
     shape = (len(kept), *outcome.values.shape[1:])
     dims = (FRAME_ROWS, FRAME_COLUMNS)[: len(shape)]
     labels = (model.data.index, *outcome.source.labels[1:])
-    picked = None if kept.all() else np.arange(np.prod(shape)).reshape(shape)[kept].ravel()
+    picked = None if kept.all() else flat_positions(shape)[kept].ravel()
     levels = None
     if term.categorical and term.success is not None:
         levels = {label: float(str(label) == str(term.success)) for label in _levels(model)}

@@ -167,10 +167,10 @@ def _given_the_old(whole: _Blocks, old: _Blocks | None, counts: list[int]) -> _S
             for outcome, count in zip(observed.outcomes, counts, strict=True)
         ]
     )
-    blocks = observed.blocks[observed.rows]
+    blocks = observed.entry_blocks
     if old is not None:
         into = np.zeros(len(old.sums), dtype=int)
-        into[old.observed.blocks[old.observed.rows]] = blocks[~new]
+        into[old.observed.entry_blocks] = blocks[~new]
         sums = sums - np.bincount(into, old.sums, len(sums))
     positions = np.unique(observed.rows[new], return_inverse=True)[1][observed.scored[new]]
     kept, firsts = np.unique(blocks[new & observed.scored], return_index=True)
@@ -372,7 +372,7 @@ class _DataSetter:
     def _has_one_factor(self, index: SharedVariable) -> bool:
         """Whether no groups are tied together, by another factor or by the effects' prior."""
         observed = self._blocks({x: self.old[x] for x in self.new}).observed
-        blocks = observed.blocks[observed.rows]
+        blocks = observed.entry_blocks
         return len(np.unique(blocks)) >= len(np.unique(self.old[index]))
 
 

@@ -277,7 +277,7 @@ class GraphLikelihood(Likelihood):
         matrices = [sketch_jacobian(arguments, probes, self.width, rng)]
         plain = all(is_plain(part.dist) and part.outcome.scored_terms.all() for part in self.scored)
         if not plain and not (self.constraints and self.constraints.edges):
-            used = np.concatenate([part.outcome.scored_terms for part in self.scored])
+            used = self.observed.scored_terms
             scores = [sketch_jacobian(self.terms, probes, self.width, rng, used)]
             try:
                 data = self.simulate(probes, rng)

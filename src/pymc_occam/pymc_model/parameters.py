@@ -67,8 +67,8 @@ def read_boxes(
     for variable in reversed(free):
         if variable.value not in used:
             continue
-        discrete = not variable.value.dtype.startswith("float")
-        boxes[variable] = _discrete_box(variable) if discrete else read_box(variable, starts)
+        continuous = variable.is_continuous
+        boxes[variable] = read_box(variable, starts) if continuous else _discrete_box(variable)
         used |= sources([boxes[variable].coordinates, *boxes[variable].slack])
     return dict(reversed(boxes.items()))
 
@@ -111,7 +111,7 @@ def describe_space(
             labels += element_labels(describe(variable, variable.start.shape), coords)
         else:
             labels += [variable.name] * (span.stop - span.start)
-        if not variable.value.dtype.startswith("float"):
+        if not variable.is_continuous:
             choices |= dict(enumerate(read_choices(variable, starts), span.start))
         elif variable.start.size == 1 and parameter.box.coordinates is variable.value:
             steps, only = _between_breaks(variable, terms, at, lower[span.start], upper[span.start])

@@ -52,6 +52,7 @@ from pymc_occam.pymc_model.snapshot import (
     FreeVariable,
     InitialValues,
     Snapshot,
+    reached_by,
     take_snapshot,
 )
 from pymc_occam.pymc_model.weighted import WeightedLikelihood, check_effects
@@ -74,7 +75,7 @@ def read_likelihood(
         raise ValueError(f"backend must be None or one of {BACKENDS}, not {backend!r}.")
     candidate, model, centrings = unwrap(model)
     snapshot = _pick_outcomes(with_gaps_imputed(take_snapshot(model, initvals)), candidate)
-    return _read_snapshot(snapshot, candidate, centrings, backend, priors)
+    return read_snapshot(snapshot, candidate, centrings, backend, priors)
 
 
 def conditional(likelihood: Likelihood) -> GraphLikelihood:
@@ -99,11 +100,11 @@ def read_observed(model: object) -> ObservedData:
     at = starting_point(snapshot)
     scored, constraints = _checked_outcomes(snapshot, candidate, at)
     scored = without_unused_nan(scored, scored, at) or scored
-    real = [v for v in snapshot.free if v.value.dtype.startswith("float")]
+    real = [v for v in snapshot.free if v.is_continuous]
     return count_observations(check_measure(scored, real, constraints, at)[0], candidate, at)
 
 
-def _read_snapshot(
+def read_snapshot(
     snapshot: Snapshot,
     candidate: Candidate,
     centrings: list[Centring],
@@ -115,7 +116,7 @@ def _read_snapshot(
     again = None
     if candidate.latent is None and not is_bambi(candidate.model):
         again = partial(
-            _read_snapshot, snapshot, replace(candidate, model=None), [], backend, priors
+            read_snapshot, snapshot, replace(candidate, model=None), [], backend, priors
         )
     unobserved = find_unobserved(snapshot, candidate)
     if classes := [label.name for label in unobserved.labels if unobserved.children]:
@@ -192,8 +193,8 @@ def _conditional_likelihood(
 
     needed = [*(part.terms for part in scored), *constraints.values()]
     needed += [part for effect in effects for part in effect.prior]
-    for variable in reversed(parameters) if priors else ():
-        needed += [variable.dist] if variable.value in sources(needed) else []
+    if priors:
+        needed += [variable.dist for variable in reached_by(needed, parameters)]
     check_size(parameters, needed)
     layout = lay_out(read_boxes(snapshot.free, needed, at.starts), at.starts)
     reported, variables = report(snapshot, len(effects), hidden, layout, centrings, at)

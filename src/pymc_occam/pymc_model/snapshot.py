@@ -5,7 +5,7 @@ unregistered distribution. Nothing that follows touches the user's model.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from pymc_occam.core.space import MOST_FITTED
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.graph import internals
 from pymc_occam.graph.numeric.program import evaluate
-from pymc_occam.graph.traversal import op_of, strip_views, substitute
+from pymc_occam.graph.traversal import op_of, sources, strip_views, substitute
 
 type InitialValues = Mapping[str | Variable, ArrayLike | Variable | str]
 
@@ -48,6 +48,10 @@ class FreeVariable:
     transform: internals.Transform | None
     start: np.ndarray
     imputes: str = ""
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.value.dtype.startswith("float")
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +125,17 @@ def take_snapshot(model: internals.BaseModel, initvals: InitialValues | None = N
         [NamedExpression(v.name, dims(v), copies[v]) for v in model.deterministics],
         {dim: _labels(labels) for dim, labels in model.coords.items() if labels is not None},
     )
+
+
+def reached_by(
+    outputs: Iterable[Variable], variables: Sequence[FreeVariable]
+) -> list[FreeVariable]:
+    """The variables on which the outputs depend, directly or through the priors of others."""
+    used = sources(outputs)
+    for variable in reversed(variables):
+        if variable.value in used:
+            used |= sources([variable.dist])
+    return [variable for variable in variables if variable.value in used]
 
 
 def frozen_tensors(variables: list[Variable]) -> list[Variable]:

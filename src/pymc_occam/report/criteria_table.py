@@ -9,7 +9,7 @@ import pandas as pd
 from pymc_occam.notes import ComparisonNote, Note, in_words, occurrences
 from pymc_occam.report.html import HtmlTable, render
 from pymc_occam.report.text import bullets, number
-from pymc_occam.selection.columns import Column
+from pymc_occam.selection.columns import Criterion
 from pymc_occam.selection.ranking import best_first, is_decided, shares_of_wins
 
 
@@ -21,7 +21,7 @@ class Criteria(pd.DataFrame):
 
     @classmethod
     def of(
-        cls, columns: Mapping[str, Column], k: dict[str, float], notes: Iterable[Note]
+        cls, columns: Mapping[str, Criterion], k: dict[str, float], notes: Iterable[Note]
     ) -> "Criteria":
         table = cls(
             {key: [x.utility.get(name, np.nan) for name in k] for key, x in columns.items()},

@@ -9,7 +9,7 @@ import xarray as xr
 from arviz_stats.utils import ELPDData
 
 from pymc_occam.errors import UnsupportedModelError
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.posterior.psis import pareto_limit
 from pymc_occam.selection.ranking import Ranking
 

@@ -15,7 +15,7 @@ from pymc_occam.report.labels import from_json, object_array, packed, to_json
 from pymc_occam.report.records import current_versions
 from pymc_occam.report.storage import as_notes, group_of, reading
 from pymc_occam.report.text import bullets, number
-from pymc_occam.selection.groups import GroupPenalties, GroupRanking, GroupScores
+from pymc_occam.selection.group_ranking import GroupPenalties, GroupRanking, GroupScores
 from pymc_occam.selection.scores import WeightedScores
 
 FORMAT, FORMAT_VERSION = "pymc-occam comparison by group", 1

@@ -23,7 +23,7 @@ from pymc_occam.report.plots.predictive import draw_predictive
 from pymc_occam.report.plots.ranking import draw_comparison, draw_influence, draw_tradeoff
 from pymc_occam.report.records import FitRecord, Record
 from pymc_occam.selection.distribution import Distribution
-from pymc_occam.selection.groups import GroupRanking
+from pymc_occam.selection.group_ranking import GroupRanking
 from pymc_occam.selection.ranking import Ranking
 from pymc_occam.selection.recovery import Recovery
 from pymc_occam.selection.sensitivity import Sensitivity

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_occam.notes import in_words
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.selection.ranking import TIE, Ranking
 from pymc_occam.selection.scores import FEWEST_UNITS, LogScores
 

@@ -5,6 +5,7 @@ from pymc_occam.runtime.randomness import (
     Seed,
     check_draws,
     check_numbers,
+    entropy_of,
     seed_sequence,
     substream,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "Seed",
     "check_draws",
     "check_numbers",
+    "entropy_of",
     "seed_sequence",
     "substream",
 ]

@@ -19,8 +19,7 @@ _ENTROPY_BYTES = 16
 def seed_sequence(random_seed: RandomSeed) -> Seed:
     """Turn anything PyMC takes as `random_seed` into a fresh seed sequence.
 
-    Passing the result's `entropy` back as `random_seed` gives the same sequence. A generator is
-    advanced, as by any other draw; a seed sequence is left as it was.
+    A generator is advanced, as by any other draw; a seed sequence is left as it was.
     """
     if isinstance(random_seed, np.random.Generator | np.random.RandomState):
         return _from_bytes(random_seed.bytes(_ENTROPY_BYTES))
@@ -43,6 +42,11 @@ def seed_sequence(random_seed: RandomSeed) -> Seed:
     if min(entropy) < 0:
         raise ValueError(f"random_seed must not be negative, but is {random_seed!r}.")
     return np.random.SeedSequence(entropy if words.ndim else entropy[0])
+
+
+def entropy_of(seed: Seed) -> int | list[int]:
+    """The plain numbers from which `seed_sequence` makes this sequence again."""
+    return np.asarray(seed.entropy, dtype=object).tolist()
 
 
 def substream(seed: Seed, *key: int) -> np.random.Generator:

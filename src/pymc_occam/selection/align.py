@@ -45,6 +45,27 @@ class Alignment:
     recodings: dict[str, Mapping[float, float]] = field(default_factory=dict)
     by_label: bool = False
 
+    @property
+    def observed(self) -> ObservedData:
+        """The reference's data."""
+        return self.datasets[self.reference]
+
+    @property
+    def order(self) -> np.ndarray:
+        """The reference's scored entries."""
+        return self.entries[self.reference]
+
+    def positions(self, name: str) -> np.ndarray:
+        """For each of a candidate's entries, its place in the one order; -1 if it is not scored."""
+        places = np.full(len(self.datasets[name].values), -1)
+        places[self.entries[name]] = np.arange(len(self.entries[name]))
+        return places
+
+    def term_keys(self, name: str) -> np.ndarray:
+        """A candidate's term keys, with its scored entries numbered in the one order."""
+        entries, failures = np.divmod(self.datasets[name].term_keys, 2)
+        return 2 * np.maximum(self.positions(name), 0)[entries] + failures
+
 
 def align(datasets: Mapping[str, ObservedData]) -> Alignment:
     """Pair the candidates' entries, and keep those that all of them score."""
@@ -117,7 +138,7 @@ def _scoring_only(name: str, observed: ObservedData, entries: np.ndarray) -> Obs
     extra[entries] = False
     if not extra.any():
         return observed
-    blocks = observed.blocks[observed.rows]
+    blocks = observed.entry_blocks
     if np.isin(blocks[extra], blocks[entries]).any():
         raise IncomparableError(
             f"Model {name!r} scores the first values of the series jointly with later ones, but "

@@ -17,8 +17,9 @@ from pymc_occam.markov.align import on_same_steps
 from pymc_occam.markov.likelihood import ChainLikelihood
 from pymc_occam.notes import ComparisonNote
 from pymc_occam.optimize.fit import Fit
-from pymc_occam.optimize.optimum import Optimum, Status, find_optimum
-from pymc_occam.runtime import Runner
+from pymc_occam.optimize.optimum import Optimum, find_optimum
+from pymc_occam.optimize.status import Status
+from pymc_occam.runtime import Runner, entropy_of
 from pymc_occam.selection.align import align, check_second_outcomes
 from pymc_occam.selection.penalties import FittedCandidates, PenaltyOptions
 from pymc_occam.selection.scores import LogScores, WeightedScores, draw_log_scores
@@ -230,7 +231,7 @@ def score_candidates(
         effective_units=units.effective_number,
         prior=prior,
         draws=drawn,
-        seed=np.asarray(seed.entropy, dtype=object).tolist(),
+        seed=entropy_of(seed),
         notes=with_one_latent_note(notes, units, error.max()),
     ).where_comparable()
 

@@ -32,7 +32,7 @@ from pymc_occam.selection.units import UnitChoice, Units
 
 
 @dataclass
-class Column:
+class Criterion:
     """One criterion: the utilities that it gave, and why any other is missing or infinite."""
 
     utility: dict[str, float] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Column:
 
 def fitted_column(
     penalty: FitPenalty, scores: LogScores, fitted: FittedCandidates, runner: Runner
-) -> Column:
+) -> Criterion:
     """`scores` has a place for every model, and `fitted` for those whose fit did not fail."""
     reasons = {name: "The fit failed." for name in scores.names if name not in fitted.fits}
     values = {}
@@ -57,7 +57,7 @@ def fitted_column(
     possible = replace(fitted, fits={name: fitted.fits[name] for name in values})
     ranking = Ranking(scores, compute_penalties(penalty, possible, runner, values))
     notes = (*ranking.penalties.notes, *ranking.close_calls())
-    return Column(ranking.table["utility"].to_dict(), reasons, notes)
+    return Criterion(ranking.table["utility"].to_dict(), reasons, notes)
 
 
 def trace_columns(
@@ -68,7 +68,7 @@ def trace_columns(
     unit: UnitChoice,
     seed: Seed,
     runner: Runner,
-) -> dict[str, Column]:
+) -> dict[str, Criterion]:
     """`found` has each model's draws, or the reason that there are none; `modelled`, its data."""
     reasons = {name: x for name, x in found.items() if isinstance(x, str)}
     usable = {}
@@ -79,13 +79,14 @@ def trace_columns(
             except (OccamError, ValueError) as error:
                 reasons[name] = str(error)
     if not usable:
-        return {penalty.name: Column(reasons=dict(reasons)) for penalty in penalties}
+        return {penalty.name: Criterion(reasons=dict(reasons)) for penalty in penalties}
     try:
         units = shared_units({name: draws.observed for name, draws in usable.items()}, unit)
         check_units(units)
     except OccamError as error:
         return {
-            p.name: Column(reasons=reasons | dict.fromkeys(usable, str(error))) for p in penalties
+            p.name: Criterion(reasons=reasons | dict.fromkeys(usable, str(error)))
+            for p in penalties
         }
     found_scores = {name: score_trace(name, x, units, runner) for name, x in usable.items()}
     scores = score_posteriors(found_scores, units, 1, seed)
@@ -95,12 +96,14 @@ def trace_columns(
     }
 
 
-def posterior_column(ranking: Ranking, fitted: Units | None, reasons: Mapping[str, str]) -> Column:
+def posterior_column(
+    ranking: Ranking, fitted: Units | None, reasons: Mapping[str, str]
+) -> Criterion:
     """`reasons` are for the models that the ranking lacks."""
     scores, table = ranking.scores, ranking.table
     notes = [x for x in scores.notes if isinstance(x.code, PosteriorNote) and x.models]
     notes += [*ranking.penalties.notes, *ranking.close_calls()]
-    column = Column(table["utility"].to_dict(), dict(reasons))
+    column = Criterion(table["utility"].to_dict(), dict(reasons))
     for name, utility in column.utility.items():
         if not np.isfinite(utility):
             column.reasons[name] = "The log-likelihood is not finite in every draw."

@@ -6,16 +6,15 @@ it has agreed with true refits.
 """
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.sparse import csr_array, eye_array, vstack
+from scipy.sparse import csr_array, eye_array
 
+from pymc_occam.core.differences import central_jacobian
 from pymc_occam.core.differentiable import select, select_data, weighted_sum
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.core.numerics import IN_MEMORY, RELATIVE_STEP, central_differences, chunks
+from pymc_occam.core.numerics import IN_MEMORY, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.optimize.bfgs import AscentSettings
@@ -23,8 +22,9 @@ from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.refit import Refits, Refitter, by_counting
 from pymc_occam.optimize.surrogate import PolynomialSurrogate
-from pymc_occam.runtime import Runner, Seed, substream
-from pymc_occam.selection.units import Units, read_unit_labels
+from pymc_occam.runtime import Runner
+from pymc_occam.selection.folds import Folds
+from pymc_occam.selection.units import Units
 
 # A held-out score is first order in a refit's error, and a sum of thousands of them is wanted.
 _EXACT = AscentSettings(tolerance=1e-13)
@@ -44,13 +44,6 @@ _TOUCHING = 1e-6
 _NO_INFORMATION = 1e-7
 
 
-class Folds(NamedTuple):
-    """`held` has, by fold and atom, the number of the atom's units that the fold leaves out."""
-
-    held: csr_array
-    one_at_a_time: bool
-
-
 class HeldOut(NamedTuple):
     """By atom: how far a unit's log score falls when it is held out; and why, if that is NaN.
 
@@ -62,63 +55,9 @@ class HeldOut(NamedTuple):
     lacking: np.ndarray
 
 
-def read_folds(folds: int | ArrayLike | None, units: Units, seed: Seed) -> Folds:
-    count, total = len(units.counts), round(units.counts.sum())
-    if total < 2:
-        raise UnsupportedModelError(
-            "All observations are tied into one unit, so none can be held out. For a series use "
-            'penalty="snml"; for crossed effects or a process, penalty="loo" leaves out rows.'
-        )
-    if folds is None:
-        return Folds(eye_array(count, format="csr"), True)
-    if isinstance(folds, Integral) and not isinstance(folds, bool):
-        if not 2 <= (number := int(folds)) <= total:
-            raise ValueError(
-                f"folds must be from 2 to {total:,}, the number of {units.name}s, not {folds}."
-            )
-        return Folds(_dealt(units.counts.astype(int), number, substream(seed, 0, 0)), False)
-    if np.isscalar(folds):
-        raise TypeError(f"folds must be a whole number or a label for each row, not {folds!r}.")
-    return Folds(_labelled(folds, units), False)
-
-
-def _dealt(counts: np.ndarray, number: int, rng: np.random.Generator) -> csr_array:
-    """The units in random order, cut into folds whose sizes differ by at most one."""
-    total, left, rows = counts.sum(), counts, []
-    for fold in range(number):
-        size = total // number + (fold < total % number)
-        drawn = rng.multivariate_hypergeometric(left, size)
-        rows.append(csr_array(drawn[None].astype(float)))
-        left = left - drawn
-    return csr_array(vstack(rows))
-
-
-def _labelled(labels: ArrayLike, units: Units) -> csr_array:
-    alignment = units.alignment
-    codes, names = read_unit_labels(labels, alignment, "folds")
-    atoms, observed = units.of_entry, alignment.datasets[alignment.reference]
-    if units.name == "trial":
-        by_entry = np.zeros(len(observed.values), dtype=int)
-        by_entry[alignment.entries[alignment.reference]] = codes
-        terms = np.flatnonzero((atoms := units.of_term[alignment.reference]) >= 0)
-        codes, atoms = by_entry[observed.term_keys[terms] // 2], atoms[terms]
-    of_atom = np.zeros(len(units.counts), dtype=int)
-    of_atom[atoms] = codes
-    if (split := of_atom[atoms] != codes).any():
-        raise ValueError(
-            f"folds gives rows of one {units.name} both {names[codes[split][0]]!r} and "
-            f"{names[of_atom[atoms[split][0]]]!r}. A {units.name} is held out whole, so give "
-            "all its rows one label."
-        )
-    if len(np.unique(of_atom)) < 2:
-        raise ValueError("folds has a single label, so nothing is left to fit.")
-    rows = np.unique(of_atom, return_inverse=True)[1]
-    return csr_array((units.counts, (rows, np.arange(len(rows)))))
-
-
 @dataclass(frozen=True)
 class CrossValidator:
-    """`members` takes the terms to the score of one unit of each atom, (atoms, terms)."""
+    """`members` is as `Units.members` gives it."""
 
     refitter: Refitter
     members: csr_array
@@ -127,16 +66,13 @@ class CrossValidator:
     def of(
         cls, optimum: Optimum, name: str, units: Units, new_data: bool = False
     ) -> "CrossValidator":
-        likelihood, atoms = optimum.likelihood, units.of_term[name]
-        if _is_series(likelihood, units):
+        if _is_series(optimum.likelihood, units):
             raise UnsupportedModelError(
                 "Its observations are a series, so each is also a covariate of later ones and "
                 'cannot be held out. Use penalty="snml", which predicts each from those before it.'
             )
-        terms, counts = np.flatnonzero(atoms >= 0), likelihood.observed.counts
-        shares = counts[terms] / units.counts[atoms[terms]]
-        members = csr_array((shares, (atoms[terms], terms)), shape=(len(units.counts), len(counts)))
-        return cls(replace(Refitter.of(optimum, new_data=new_data), settings=_EXACT), members)
+        refitter = replace(Refitter.of(optimum, new_data=new_data), settings=_EXACT)
+        return cls(refitter, units.members(name))
 
     @property
     def likelihood(self) -> Likelihood:
@@ -182,9 +118,7 @@ class CrossValidator:
         """By atom, the total fall of the scores of those of its units that some folds hold out."""
         likelihood, optimum = self.likelihood, self.refitter.optimum
         left_out = (held @ self.members).toarray()
-        falls = self.falls(
-            likelihood.counts(), left_out, optimum.diagnosis.theta_hat[None], None, near
-        )
+        falls = self.falls(likelihood.counts(), left_out, optimum.theta_hat[None], None, near)
         fold, atom = held.nonzero()
         own = (self.members @ falls.T)[atom, fold] * held[fold, atom]
         return np.bincount(atom, own, held.shape[1])
@@ -200,9 +134,9 @@ class CrossValidator:
     ) -> np.ndarray:
         """How far each held-out term falls from `fitted` to each refit; NaN if that fails."""
         likelihood, weights, out = self.likelihood, np.maximum(counts - left_out, 0.0), left_out > 0
-        before = _terms(likelihood, fitted, data)
+        before = likelihood.terms_at(fitted, data)
         refits = self.refitter(weights, data, near)
-        falls = np.where(out, before - _terms(likelihood, refits.theta, data), 0.0)
+        falls = np.where(out, before - likelihood.terms_at(refits.theta, data), 0.0)
         if (i := np.flatnonzero((falls > _STEEP_FALL).any(axis=1))).size:
             own = Refits(*(x[i] for x in refits))
             endless = self._still_falling(own, select(fitted, i), weights[i], select_data(data, i))
@@ -223,9 +157,12 @@ class CrossValidator:
         onward = np.clip(2 * refits.theta - fitted, space.lower, space.upper)
         onward = np.where(space.continuous, onward, refits.theta)
         again = maximise(likelihood, onward, weights, data=data, settings=_EXACT).theta
-        terms, falling = _terms(likelihood, refits.theta, data), np.zeros(weights.shape, dtype=bool)
+        terms, falling = (
+            likelihood.terms_at(refits.theta, data),
+            np.zeros(weights.shape, dtype=bool),
+        )
         for theta in (again, space.onto_bounds(refits.theta)):
-            others = _terms(likelihood, theta, data)
+            others = likelihood.terms_at(theta, data)
             level = np.abs(weighted_sum(others, weights) - refits.value) < 1e-6
             falling |= level[:, None] & (others < terms - 1)
         return falling
@@ -245,7 +182,7 @@ class CrossValidator:
         theta, own = refits.theta[i], select_data(data, i)
         for step in np.vstack([np.eye(space.size), -np.eye(space.size)]) if i.size else ():
             moved = theta + step * space.continuous * 10 * _TOUCHING * (1 + np.abs(theta))
-            terms = _terms(likelihood, np.clip(moved, space.lower, space.upper), own)
+            terms = likelihood.terms_at(np.clip(moved, space.lower, space.upper), own)
             gains = weighted_sum(terms, weights[i]) > refits.value[i] + 1e-7
             barred[i] |= gains[:, None] & ~(terms > -np.inf)
         return barred
@@ -324,12 +261,6 @@ def _is_series(likelihood: Likelihood, units: Units) -> bool:
         return False
 
 
-def _terms(likelihood: Likelihood, theta: np.ndarray, data: Data | None) -> np.ndarray:
-    return np.vstack(
-        [likelihood.terms(theta[x], select_data(data, x)) for x in likelihood.chunks(len(theta))]
-    )
-
-
 def _slopes(optimum: Optimum) -> np.ndarray:
     """Of each term in each coordinate, at enough points to outnumber those: (points, terms, p)."""
     likelihood, space = optimum.likelihood, optimum.likelihood.space
@@ -341,11 +272,5 @@ def _slopes(optimum: Optimum) -> np.ndarray:
     points = np.where(
         space.continuous, points + 0.9 * regular * (optimum.theta - points), optimum.theta
     )
-    steps = RELATIVE_STEP * np.minimum(
-        1 + np.abs(points), np.minimum(points - space.lower, space.upper - points)
-    )
-    found = []
-    for point, step in zip(points, steps * space.continuous, strict=True):
-        rises = central_differences(lambda x: _terms(likelihood, x, None), point, np.diag(step))
-        found.append(np.where(used & np.isfinite(rises), rises, 0.0).T / np.where(step, step, 1.0))
-    return np.array(found)
+    slopes = central_jacobian(likelihood.terms_at, points, space)
+    return np.where(used, slopes, 0.0).mT

@@ -5,82 +5,20 @@ With covariates, a model's distribution function is its average over the observe
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import Kind, ObservedData, Outcome
 from pymc_occam.dp.process import ConjugateProcess
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.notes import ComparisonNote, in_words
-from pymc_occam.optimize.fit import Fit
-from pymc_occam.runtime import substream
+from pymc_occam.selection.predictive import Predictive
 from pymc_occam.selection.product_limit import posterior_moments, replicated
 from pymc_occam.selection.units import Units
 
 MOST_PANELS = 12
 # Points on each curve, enough for it to look smooth.
 _GRID = 120
-# So many simulated numbers put a curve within about 0.001, which is less than a pixel.
-_SIMULATED = 200_000
-
-
-class Predictive:
-    """A model known through replicates of the data, by replicate and entry of its sample."""
-
-    def __init__(self, replicates: np.ndarray | None) -> None:
-        self._replicates = replicates
-
-    @property
-    def replicates(self) -> np.ndarray:
-        if self._replicates is None:
-            raise UnsupportedModelError(
-                "Its trace has no posterior predictive draws. Add them with "
-                "pm.sample_posterior_predictive(idata, extend_inferencedata=True)."
-            )
-        return self._replicates
-
-    def cdf(self, entries: np.ndarray, grid: np.ndarray) -> np.ndarray:
-        """The mean over these entries of their distribution functions."""
-        drawn = np.sort(self.replicates[:, entries], axis=None)
-        return np.searchsorted(drawn, grid, side="right") / len(drawn)
-
-    def chances(self, entries: np.ndarray) -> np.ndarray:
-        """The probability that one trial is counted in each of these entries."""
-        raise UnsupportedModelError("Its trials are not known.")
-
-
-@dataclass(eq=False)
-class FittedPredictive(Predictive):
-    """A fitted model, which is simulated only where it has no distribution function."""
-
-    fit: Fit
-    seed: np.random.SeedSequence
-
-    @cached_property
-    def replicates(self) -> np.ndarray:
-        theta = self.fit.optimum.diagnosis.theta_hat[None]
-        return replicate(self.fit.likelihood, theta, substream(self.seed))
-
-    def cdf(self, entries: np.ndarray, grid: np.ndarray) -> np.ndarray:
-        exact = self.fit.likelihood.cdf(self.fit.optimum.diagnosis.theta_hat, entries, grid)
-        return super().cdf(entries, grid) if exact is None else exact
-
-    def chances(self, entries: np.ndarray) -> np.ndarray:
-        keys = self.fit.likelihood.observed.term_keys
-        return np.exp(self.fit.terms[np.searchsorted(keys, 2 * entries)])
-
-
-def replicate(likelihood: Likelihood, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Enough data sets for a smooth curve, by entry, from some points in turn."""
-    observed = likelihood.observed
-    count = min(20_000, 1 + _SIMULATED // len(observed.values))
-    try:
-        data = likelihood.simulate(theta[np.arange(count) % len(theta)], rng)
-    except ValueError as error:
-        raise UnsupportedModelError(f"Its estimate cannot be simulated: {error}.") from error
-    return np.hstack([o.by_entry(x) for o, x in zip(observed.outcomes, data, strict=True)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +71,9 @@ def describe_distributions(
         return Distributions((), in_words([ComparisonNote.NO_AXIS()]))
     # The data are shown on the scale on which the candidates are scored.
     shown = min(datasets, key=lambda name: (_is_indirect(datasets[name]), str(name)))
-    entries, notes = units.alignment.entries[shown], []
+    position, notes = units.alignment.positions(shown), []
     panels: list[Distribution] = []
-    for title, outcome, places in _variables(datasets[shown], entries, units.name == "trial"):
+    for title, outcome, places in _variables(datasets[shown], position, units.name == "trial"):
         if len(panels) == MOST_PANELS:
             notes.append(ComparisonNote.FIRST_PANELS(count=MOST_PANELS))
             break
@@ -179,11 +117,9 @@ def _is_indirect(observed: ObservedData) -> tuple[bool, bool]:
 
 
 def _variables(
-    observed: ObservedData, entries: np.ndarray, by_trial: bool
+    observed: ObservedData, position: np.ndarray, by_trial: bool
 ) -> Iterator[tuple[str, Outcome, np.ndarray]]:
     """Each scalar variable, with its aligned position by entry; -1 for an entry not scored."""
-    position = np.full(len(observed.values), -1)
-    position[entries] = np.arange(len(entries))
     for outcome, places in zip(observed.outcomes, observed.by_outcome(position), strict=True):
         if np.isnan(outcome.values[outcome.scored]).any():
             continue
@@ -313,9 +249,8 @@ def _of_censored(
         )
         return 1 - curve if from_below else curve
 
-    return Distribution(
-        title, discrete, x, 1 - mean if from_below else mean, variance, {}
-    ), curve_of
+    mean = 1 - mean if from_below else mean
+    return Distribution(title, discrete, x, mean, variance, {}), curve_of
 
 
 def _of_trials(
@@ -369,10 +304,8 @@ def _bootstrap_moments(
     """The share of the values up to each point, and its variance when units are reweighted."""
     sizes = np.bincount(unit_of, within, len(copies))
     total, count = copies @ sizes, copies[sizes > 0].sum()
-    mean = np.cumsum(np.bincount(np.searchsorted(x, values), copies[unit_of] * within, len(x)))[
-        : len(x)
-    ]
-    mean /= total
+    masses = np.bincount(np.searchsorted(x, values), copies[unit_of] * within, len(x))
+    mean = np.cumsum(masses[: len(x)]) / total
     if count == total:
         return mean, mean * (1 - mean) / (count + 1)
     below = (np.bincount(unit_of, within * (values <= at), len(copies)) for at in x)

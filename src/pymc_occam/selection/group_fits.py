@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.groups import GroupBatch, GroupedModel
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.space import Grid
@@ -15,10 +16,11 @@ from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.diagnosis import reached_limit
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.multistart import MOST_ROUNDS, TIE, Multistart, Starts
-from pymc_occam.optimize.newton import ScoringSearch, forward_differences
-from pymc_occam.optimize.optimum import Optimum, Status, find_optimum
+from pymc_occam.optimize.newton import ScoringSearch
+from pymc_occam.optimize.optimum import Optimum, find_optimum
 from pymc_occam.optimize.singularities import SpikeTest
 from pymc_occam.optimize.starts import with_values
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner
 
 # Five or six agreeing starts confirm a maximum. Half of them are the best of so many prior draws.
@@ -212,7 +214,7 @@ def _ranks(
     terms = partial(batch.terms, data=(np.repeat(everyone, space.size + 1),))
     for centre in centres:
         nearby = 0.8 * centre + 0.2 * space.generic_points([0.9] * len(everyone), rng)
-        slopes = forward_differences(terms, nearby, space)[1]
+        slopes = forward_jacobian(terms, nearby, space)[1]
         slopes /= np.linalg.norm(slopes, axis=2, keepdims=True) + 1e-300
         singular.append(np.linalg.svd(slopes, compute_uv=False))
     values = np.max(singular, axis=0)

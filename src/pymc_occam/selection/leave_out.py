@@ -11,7 +11,7 @@ from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.observed import Kind, ObservedData
 from pymc_occam.errors import IncomparableError, UnsupportedModelError
 from pymc_occam.notes import Note, PosteriorNote
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.posterior.ess import mean_effective_size
 from pymc_occam.posterior.psis import UnitScores, influences_by_stretch, score_units
 from pymc_occam.posterior.traces import Trace

@@ -129,9 +129,7 @@ def _transformation(name: str, alignment: Alignment) -> Transformation:
 
 def _sources(name: str, alignment: Alignment) -> list[np.ndarray]:
     """For each outcome, the aligned entry of each observed number; -1 if it is not scored."""
-    observed, entries = alignment.datasets[name], alignment.entries[name]
-    source = np.full(len(observed.values), -1)
-    source[entries] = np.arange(len(entries))
+    observed, source = alignment.datasets[name], alignment.positions(name)
     parts = zip(observed.outcomes, observed.by_outcome(source), strict=True)
     return [index.ravel()[held_entries(outcome)] for outcome, index in parts]
 
@@ -161,9 +159,7 @@ def counts_and_offsets(observed: ObservedData, data: Data) -> tuple[np.ndarray, 
     if offsets.shape[1] == len(observed.counts):
         return observed.counts_of(data), offsets
     # Effects have been integrated out, which leaves one term for each block.
-    blocks = zip(
-        observed.outcomes, observed.by_outcome(observed.blocks[observed.rows]), strict=True
-    )
+    blocks = zip(observed.outcomes, observed.by_outcome(observed.entry_blocks), strict=True)
     block = np.concatenate([x.ravel()[outcome.term_keys // 2] for outcome, x in blocks])
     by_block = np.array([np.bincount(block, row) for row in offsets])[:, observed.term_blocks]
     return np.broadcast_to(observed.counts, by_block.shape), by_block

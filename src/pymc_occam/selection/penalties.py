@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.structure import Complexity, Normaliser
-from pymc_occam.errors import UnsupportedModelError, for_each, naming
+from pymc_occam.errors import UnsupportedModelError, for_each_name, naming
 from pymc_occam.notes import Code, ComparisonNote, Note, PosteriorNote
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.optimum import find_optimum
@@ -195,7 +195,8 @@ def _tic(name: str, fitted: FittedCandidates, _: Runner) -> PenaltyValue:
 
 def _cv(name: str, fitted: FittedCandidates, runner: Runner) -> PenaltyValue:
     # A comparison by any other penalty does not wait for this import.
-    from pymc_occam.selection.cross_validation import CrossValidator, read_folds
+    from pymc_occam.selection.cross_validation import CrossValidator
+    from pymc_occam.selection.folds import read_folds
 
     fit, units = fitted.fits[name], fitted.units
     if fit.base_weight:
@@ -365,9 +366,9 @@ def compute_penalties(
     known: Mapping[str, PenaltyValue] | None = None,
 ) -> Penalties:
     """Every model's penalty, with notes. Those that are `known` are not computed again."""
-    values = for_each(
+    values = for_each_name(
         lambda name: (known or {}).get(name) or penalty_of(penalty, name, fitted, runner),
-        {name: name for name in fitted.fits},
+        fitted.fits,
     )
     notes = [note for value in values.values() for note in value.notes]
     if isinstance(penalty, ModelPenalty):

@@ -38,18 +38,13 @@ def posterior_moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimate, and its variance when units with these counts get Dirichlet weights."""
     rng = np.random.default_rng(0)
-    draws = [
-        product_limit(
-            times,
-            events,
-            gamma_weights(counts, part.stop - part.start, rng)[:, unit_of] * within,
-            grid,
-        )
-        for part in chunks(_DRAWS, len(times), IN_MEMORY)
-    ]
-    return product_limit(times, events, counts[None, unit_of] * within, grid)[0], np.vstack(
-        draws
-    ).var(axis=0)
+
+    def curves(by_unit: np.ndarray) -> np.ndarray:
+        return product_limit(times, events, by_unit[:, unit_of] * within, grid)
+
+    sizes = (part.stop - part.start for part in chunks(_DRAWS, len(times), IN_MEMORY))
+    draws = np.vstack([curves(gamma_weights(counts, size, rng)) for size in sizes])
+    return curves(counts[None])[0], draws.var(axis=0)
 
 
 def replicated(

@@ -12,6 +12,7 @@ import numpy as np
 from pymc_occam.core.base_measure import BaseMeasure
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import Data
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.dp.quadrature import UnitLayout, make_nodes
 from pymc_occam.errors import naming
 from pymc_occam.notes import FitNote
@@ -27,11 +28,9 @@ from pymc_occam.selection.new_data import (
     log_slopes,
     trial_shares,
 )
-from pymc_occam.selection.units import Units
+from pymc_occam.selection.units import NOTABLE_ERROR, Units
 from pymc_occam.selection.validate_base import base_for_units, finite_start, places
 
-# An error that would show in a printed table, in nats.
-_NOTABLE_ERROR = 0.005
 # Atoms of less mass than this lie in the far tails, where no draw ever falls.
 _FAR_MASS = 1e-14
 
@@ -91,7 +90,7 @@ class DiscretisedBase:
     def with_error_note(self, name: str, fit: Fit, concentration: float) -> Fit:
         """The fit, with a note if its integral's error would show in a printed table."""
         error = self.error(self.scores(name, fit.optimum), concentration)
-        if error < _NOTABLE_ERROR:
+        if error < NOTABLE_ERROR:
             return fit
         note = FitNote.BASE_ERROR(error=error)
         return replace(fit, optimum=replace(fit.optimum, notes=(*fit.optimum.notes, note)))
@@ -99,7 +98,7 @@ class DiscretisedBase:
     def scores(self, name: str, optimum: Optimum) -> np.ndarray:
         """The fitted model's log score at each atom."""
         own = self.pseudo_data[name]
-        terms = optimum.likelihood.terms(optimum.diagnosis.theta_hat[None])[0, -own.atoms.size :]
+        terms = optimum.likelihood.terms(optimum.theta_hat[None])[0, -own.atoms.size :]
         used = own.counts.ravel() * self.masses[own.atoms.ravel()] > 0
         scores = np.where(used, terms, 0.0) * own.counts.ravel() + own.offsets.ravel()
         return np.bincount(own.atoms.ravel(), scores, len(self.masses))
@@ -133,7 +132,7 @@ def discretise_base(
         return tuple(map(np.ascontiguousarray, data))
 
     nodes = make_nodes(measure, _layout(likelihoods, units, place, width, data_of), budget)
-    node = np.arange(nodes.weights.size).reshape(nodes.weights.shape)
+    node = flat_positions(nodes.weights.shape)
     pseudo_data = {}
     for name, likelihood in likelihoods.items():
         observed, data = likelihood.observed, data_of(name, nodes.values)
@@ -164,8 +163,8 @@ def _layout(
 ) -> UnitLayout:
     alignment, count = units.alignment, len(units.counts)
     observed, entries = (
-        alignment.datasets[alignment.reference],
-        alignment.entries[alignment.reference],
+        alignment.observed,
+        alignment.order,
     )
     values, limits = np.full((count, width), np.nan), np.empty((2, count, width))
     values[units.of_entry, place] = as_entries(observed.data, alignment.reference, alignment)[0]
@@ -204,11 +203,8 @@ def _over_trials(
     """The base is the law of one trial, so it only adds counts to the terms that exist."""
     pseudo_data, masses, size = {}, np.zeros(0), 2 * len(units.of_entry)
     for name, likelihood in likelihoods.items():
-        observed = likelihood.observed
-        position = np.zeros(len(observed.values), dtype=int)
-        position[units.alignment.entries[name]] = np.arange(len(units.of_entry))
-        atoms = 2 * position[observed.term_keys // 2] + observed.term_keys % 2
-        scored = np.concatenate([outcome.scored_terms for outcome in observed.outcomes])[None]
+        observed, atoms = likelihood.observed, units.alignment.term_keys(name)
+        scored = observed.scored_terms[None]
         if name == units.alignment.reference:
             with naming(name):
                 shares = trial_shares(measure, observed.outcomes) / units.n

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy.special import softmax
 
 from pymc_occam.notes import ComparisonNote, Note
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner
 from pymc_occam.selection.penalties import Penalties, PenaltyValue
 from pymc_occam.selection.scores import LogScores, held_out
@@ -18,7 +18,7 @@ from pymc_occam.selection.scores import LogScores, held_out
 # Two spellings of one model differ by the tolerance of their fits, and are tied.
 TIE = 1e-5
 # A gap of fewer numerical standard errors than this is a close call.
-_CLOSE_ERRORS = 3
+CLOSE_ERRORS = 3
 # Within this many errors of approximate log scores, no model is called best.
 _UNDECIDED_ERRORS = 2
 
@@ -154,7 +154,7 @@ class Ranking:
                 leader=str(names[leader]), other=str(names[i]), gap=gaps[i], error=spreads[i]
             )
             for i in self._order[1:]
-            if TIE < spreads[i] < np.inf and gaps[i] < _CLOSE_ERRORS * spreads[i]
+            if TIE < spreads[i] < np.inf and gaps[i] < CLOSE_ERRORS * spreads[i]
         ]
 
 

@@ -11,7 +11,12 @@ import xarray as xr
 from pymc_occam.core.differentiable import select, select_data
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.regression import NormalRegression
-from pymc_occam.errors import IncomparableError, UnsupportedModelError, for_each, naming
+from pymc_occam.errors import (
+    IncomparableError,
+    UnsupportedModelError,
+    for_each_name,
+    naming,
+)
 from pymc_occam.markov.recovery import chain_simulation
 from pymc_occam.notes import ComparisonNote, in_words
 from pymc_occam.optimize.fit import Fit
@@ -21,7 +26,8 @@ from pymc_occam.optimize.refit import Refitter
 from pymc_occam.runtime import Runner, Seed, substream
 from pymc_occam.selection.align import Alignment
 from pymc_occam.selection.candidates import AlignedCandidates, prepare, with_rows_repeated
-from pymc_occam.selection.cross_validation import MOST_WORK, CrossValidator, read_folds
+from pymc_occam.selection.cross_validation import MOST_WORK, CrossValidator
+from pymc_occam.selection.folds import read_folds
 from pymc_occam.selection.new_data import (
     UNKNOWN_TRANSFORMATION,
     as_data,
@@ -192,7 +198,7 @@ def _validators(fitted: FittedCandidates, draws: int) -> dict[str, CrossValidato
             )
         return found
 
-    found = for_each(validator, {name: name for name in fits})
+    found = for_each_name(validator, fits)
     refits = draws * len(fits) * len(units.counts)
     if refits * sum(x.likelihood.width for x in found.values()) > MOST_WORK:
         raise UnsupportedModelError(
@@ -243,7 +249,7 @@ class _ModelSimulation:
 
     def run(self, true: str, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         optimum = self.refitters[true].optimum
-        theta = np.tile(optimum.diagnosis.theta_hat, (count, 1))
+        theta = np.tile(optimum.theta_hat, (count, 1))
         values = as_entries(optimum.likelihood.simulate(theta, rng), true, self.alignment)
         scores, optimism = [], np.zeros((count, len(self.k)))
         for column, (name, refitter) in enumerate(self.refitters.items()):
@@ -275,15 +281,11 @@ class _ModelSimulation:
 
 def _regression(likelihood: Likelihood) -> NormalRegression | None:
     """The model as a Normal regression on fixed covariates, whose refits are projections."""
-    if likelihood.observed.is_weighted:
+    families = [outcome.family for outcome in likelihood.observed.outcomes]
+    plain = families in (["Normal"], ["LogNormal"]) and not likelihood.observed.is_weighted
+    if not (plain and likelihood.space.size):
         return None
-    plain = [outcome.family for outcome in likelihood.observed.outcomes] in (
-        ["Normal"],
-        ["LogNormal"],
-    )
     try:
-        return (
-            likelihood.structure().normal_regression() if plain and likelihood.space.size else None
-        )
+        return likelihood.structure().normal_regression()
     except UnsupportedModelError:
         return None

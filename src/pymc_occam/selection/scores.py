@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_occam.dp.weights import bootstrap_means
 from pymc_occam.notes import ModelNote, Note, PosteriorNote
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner, seed_sequence, substream
 
 # With fewer units the Bayesian bootstrap, which gives no weight to values that were not seen, is

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_occam.notes import ComparisonNote, in_words, occurrences
-from pymc_occam.optimize.optimum import Status
+from pymc_occam.optimize.status import Status
 from pymc_occam.runtime import Runner
 from pymc_occam.selection.candidates import AlignedCandidates, fit_all, score_candidates, successful
 from pymc_occam.selection.penalties import (

@@ -11,8 +11,8 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.notes import in_words
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.objective import Objective
-from pymc_occam.optimize.optimum import Status
 from pymc_occam.optimize.standard_errors import whitened_scores
+from pymc_occam.optimize.status import Status
 from pymc_occam.selection.units import Units
 
 # Hutchinson probes for the sum of squared leverages, which need only be good to a third.

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 
 from pymc_occam.core.columns import read_rows
+from pymc_occam.core.incidence import components
 from pymc_occam.core.lookup import ShapeError, read_labels
-from pymc_occam.core.observed import ObservedData
 from pymc_occam.notes import ComparisonNote, FitNote, Note
 from pymc_occam.selection.align import Alignment
 
 type UnitChoice = str | ArrayLike | None
 
 # In nats: a smaller error in an integral would not show in a table.
-_NOTABLE_ERROR = 0.005
+NOTABLE_ERROR = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +50,12 @@ class Units:
     @property
     def sample_size(self) -> int:
         """The n of BIC and AICc, which the user may have declared."""
-        return self.alignment.datasets[self.alignment.reference].declared_n or self.n
+        return self.alignment.observed.declared_n or self.n
 
     @property
     def weights(self) -> np.ndarray:
         """The user's frequency weight of each aligned entry."""
-        reference = self.alignment.reference
-        return self.alignment.datasets[reference].weights[self.alignment.entries[reference]]
+        return self.alignment.observed.weights[self.alignment.order]
 
     @property
     def within(self) -> np.ndarray:
@@ -73,8 +72,8 @@ class Units:
         """Kish's effective number of units: fewer than there are if some hold most of the data."""
         if self.name != "group":
             return float(self.counts.sum())
-        observed = self.alignment.datasets[self.alignment.reference]
-        rows = observed.rows[self.alignment.entries[self.alignment.reference]]
+        observed = self.alignment.observed
+        rows = observed.rows[self.alignment.order]
         sizes = np.bincount(
             self.of_entry, None if observed.frequencies is None else observed.frequencies[rows]
         )
@@ -86,6 +85,13 @@ class Units:
         used = atoms >= 0
         counts = self.alignment.datasets[name].counts[used]
         return np.bincount(atoms[used], terms[used] * counts, len(self.counts)) / self.counts
+
+    def members(self, name: str) -> csr_array:
+        """The matrix of `sum_terms`, (atoms, terms)."""
+        atoms, counts = self.of_term[name], self.alignment.datasets[name].counts
+        terms = np.flatnonzero(atoms >= 0)
+        shares = counts[terms] / self.counts[atoms[terms]]
+        return csr_array((shares, (atoms[terms], terms)), shape=(len(self.counts), len(counts)))
 
     def listed(self, mask: np.ndarray) -> str:
         return list_units(self.labels, self.name, mask)
@@ -131,9 +137,7 @@ def find_units(alignment: Alignment, unit: UnitChoice = None) -> Units:
     datasets, entries = alignment.datasets, alignment.entries
     reference = datasets[alignment.reference]
     rows = reference.rows[entries[alignment.reference]]
-    partitions = [
-        observed.blocks[observed.rows[entries[name]]] for name, observed in datasets.items()
-    ]
+    partitions = [observed.entry_blocks[entries[name]] for name, observed in datasets.items()]
     if isinstance(unit, str) and unit != "row":
         raise ValueError(f'unit must be None, "row" or an array of group labels, not {unit!r}.')
     labels = None
@@ -190,7 +194,7 @@ def with_one_latent_note(notes: list[Note], units: Units, error: float) -> tuple
     if not effects:
         return tuple(notes)
     listed = "; ".join(f"{names} in {' and '.join(models)}" for names, models in effects.items())
-    accuracy = f", to about {error:.1g} nats" if error >= _NOTABLE_ERROR else ""
+    accuracy = f", to about {error:.1g} nats" if error >= NOTABLE_ERROR else ""
     text = f"Latent variables ({listed}) are integrated out{accuracy}, and are not counted in k."
     code = ComparisonNote.NEW_GROUP if units.name == "group" else ComparisonNote.NEW_ROW
     code = code if units.exist else ComparisonNote.NEW_DATA_SET
@@ -202,24 +206,21 @@ def with_one_latent_note(notes: list[Note], units: Units, error: float) -> tuple
 def _atoms_of_blocks(alignment: Alignment, name: str, of_entry: np.ndarray) -> np.ndarray:
     observed = alignment.datasets[name]
     atoms = np.full(observed.blocks.max() + 1, -1)
-    atoms[observed.blocks[observed.rows[alignment.entries[name]]]] = of_entry
+    atoms[observed.entry_blocks[alignment.entries[name]]] = of_entry
     return atoms
 
 
-def _cells(observed: ObservedData, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _cells(alignment: Alignment, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The counted terms, in the aligned order of their outcomes, with their aligned keys."""
-    position = np.zeros(len(observed.values), dtype=int)
-    position[entries] = np.arange(len(entries))
-    terms = np.flatnonzero(observed.counts > 0)
-    keys = 2 * position[observed.term_keys[terms] // 2] + observed.term_keys[terms] % 2
-    order = np.argsort(keys, kind="stable")
-    return terms[order], keys[order]
+    terms, keys = np.flatnonzero(alignment.datasets[name].counts > 0), alignment.term_keys(name)
+    terms = terms[np.argsort(keys[terms], kind="stable")]
+    return terms, keys[terms]
 
 
 def _same_trials(alignment: Alignment) -> bool:
     cells = []
     for name, observed in alignment.datasets.items():
-        terms, keys = _cells(observed, alignment.entries[name])
+        terms, keys = _cells(alignment, name)
         cells.append(np.stack([keys, observed.counts[terms]]))
     return all(np.array_equal(cells[0], other) for other in cells)
 
@@ -227,12 +228,12 @@ def _same_trials(alignment: Alignment) -> bool:
 def _trials(alignment: Alignment, of_entry: np.ndarray, n: int) -> Units:
     of_term = {}
     for name, observed in alignment.datasets.items():
-        terms, _ = _cells(observed, alignment.entries[name])
+        terms, _ = _cells(alignment, name)
         of_term[name] = np.full(len(observed.counts), -1)
         of_term[name][terms] = np.arange(len(terms))
-    reference = alignment.datasets[alignment.reference]
-    terms, _ = _cells(reference, alignment.entries[alignment.reference])
-    rows = reference.rows[reference.term_keys[terms] // 2]
+    reference = alignment.observed
+    terms, _ = _cells(alignment, alignment.reference)
+    rows = reference.term_rows[terms]
     return Units(
         "trial", n, reference.counts[terms], rows, of_entry, of_term, alignment, alignment.notes
     )
@@ -243,11 +244,8 @@ def _join(partitions: list[np.ndarray]) -> np.ndarray:
     joined = partitions[0]
     for other in partitions[1:]:
         if not np.array_equal(joined, other):
-            from scipy.sparse.csgraph import connected_components
-
-            ends = (joined, other + joined.max() + 1)
-            links = coo_array((np.ones(len(other)), ends), shape=(ends[1].max() + 1,) * 2)
-            joined = connected_components(links, directed=False)[1][joined]
+            after = other + joined.max() + 1
+            joined = components(joined, after, after.max() + 1)[joined]
     return pd.factorize(joined)[0]
 
 

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from pymc_occam.core.base_measure import BaseMeasure
-from pymc_occam.core.differentiable import select_data
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import Data, Kind, ObservedData, Outcome
 from pymc_occam.core.sparse import ranks_within
@@ -178,11 +177,7 @@ def finite_start(
         """By data set and counted term. Numbers stand for data sets that hold nothing else."""
         if values.ndim == 1:
             values = np.broadcast_to(values[:, None, None], (len(values), *nodes.values.shape[1:]))
-        data, thetas = as_data(values), np.tile(theta, (len(values), 1))
-        parts = likelihood.chunks(len(values))
-        return np.vstack(
-            [likelihood.terms(thetas[i], select_data(data, i))[:, used] for i in parts]
-        )
+        return likelihood.terms_at(np.tile(theta, (len(values), 1)), as_data(values))[:, used]
 
     constraints = likelihood.constraints
     if constraints and constraints.edges:

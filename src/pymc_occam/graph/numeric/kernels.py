@@ -20,6 +20,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.special import LogAddExp, LogSumExp
 
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.graph.internals import CheckParameterValue, IfElse
 from pymc_occam.graph.numeric.elementwise import (
     Kernel,
@@ -272,7 +273,7 @@ def _index(op: Op, indices: Sequence[object]) -> tuple[int | slice | np.ndarray,
 
 def _locator(op: Op, source: Value, indices: list[Value]) -> Kernel | None:
     """A function from the index inputs to flat positions in the source."""
-    positions = np.arange(source.size).reshape(source.shape)
+    positions = flat_positions(source.shape)
     if all(index.constant for index in indices):
         fixed = np.asarray(positions[_index(op, [index.item for index in indices])])[None]
         return lambda *_: fixed

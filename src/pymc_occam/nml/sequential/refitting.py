@@ -5,12 +5,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.numerics import IN_MEMORY, chunks
 from pymc_occam.core.structure import RowModel, SampleSpace
 from pymc_occam.nml.sequential.prefixes import ModelPrefixes, Prefixes, RowPrefixes
 from pymc_occam.nml.sequential.quadrature import MOST_LISTED, log_normalisers
 from pymc_occam.nml.sequential.steps import Method, Plan, Steps
-from pymc_occam.optimize.newton import forward_differences
 from pymc_occam.runtime import substream
 
 # Past the dense steps, the share that is sampled falls as this power of the step's number.
@@ -117,7 +117,7 @@ class Refitting(Method):
         else:
             # At the estimate, a row with a parameter of its own would have no slope.
             nearby = 0.99 * steps.theta + 0.01 * space.generic_points(0.5, np.random.default_rng(0))
-            slopes = forward_differences(steps.likelihood.terms, nearby, space)[1][0].T[steps.terms]
+            slopes = forward_jacobian(steps.likelihood.terms, nearby, space)[1][0].T[steps.terms]
             slopes /= np.linalg.norm(slopes, axis=0) + 1e-300
             slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
         vectors, values, _ = np.linalg.svd(slopes[:, np.isinf(space.upper - space.lower)], False)

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families.composite import core_distribution, is_custom
 from pymc_occam.graph.elements import Elements
@@ -17,10 +18,10 @@ from pymc_occam.graph.numeric.program import evaluate
 from pymc_occam.graph.restriction import Restriction, pick
 from pymc_occam.graph.traversal import sources, substitute
 from pymc_occam.pymc_model.candidate import Candidate
-from pymc_occam.pymc_model.groups.distributions import Distribution
+from pymc_occam.pymc_model.groups.distributions import DistributionParts
 from pymc_occam.pymc_model.latent.constant_priors import Reading
 from pymc_occam.pymc_model.likelihood import GraphLikelihood
-from pymc_occam.pymc_model.read import _read_snapshot
+from pymc_occam.pymc_model.read import read_snapshot
 from pymc_occam.pymc_model.snapshot import FreeVariable, NamedExpression, Observed, Snapshot
 from pymc_occam.pymc_model.structure.feedback import linked_arrays
 
@@ -45,7 +46,7 @@ class GroupReader:
         # An array from which the data are cut must stay one array, so that feedback shows.
         self.linked = {x: x.type(x.name) for x in linked_arrays(whole)}
         variables = [p.variable for p in whole.layout.parameters] + self.snapshot.observed
-        self.distributions = {x.value: Distribution(x.dist) for x in variables}
+        self.distributions = {x.value: DistributionParts(x.dist) for x in variables}
         unused = {v.value for v in self.snapshot.free} - whole.layout.values.keys()
         nodes = (x for x in self.snapshot.deterministics if dim and dim in x.dims)
         self.deterministics = [x for x in nodes if sources([x.expression]).isdisjoint(unused)]
@@ -80,7 +81,7 @@ class GroupReader:
 
         `position` is the group's on its dim. Without `prune`, the whole graph is still evaluated.
         """
-        observed, cut = self.whole.observed, _Cut(self, coordinates, entries, prune)
+        observed, cut = self.whole.observed, _OneGroup(self, coordinates, entries, prune)
         alone, own = cut.snapshot(theta, position)
         weights, jacobian = observed.weights[own], observed.log_jacobian[own]
         candidate = Candidate(
@@ -90,7 +91,7 @@ class GroupReader:
             weights=weights if (weights != 1).any() else None,
             log_jacobian=jacobian if jacobian.any() else None,
         )
-        found = _read_snapshot(alone, candidate, [], self.whole.backend, False)
+        found = read_snapshot(alone, candidate, [], self.whole.backend, False)
         # Other groups' rows, and those that the whole model is given to match another candidate.
         if (given := found.observed.scored & ~(entries & observed.scored)[own]).any():
             return found.with_observed(found.observed.conditioned_on(given))
@@ -100,7 +101,7 @@ class GroupReader:
         return {name: x for name, x in vars(self).items() if name != "graph"}
 
 
-class _Cut:
+class _OneGroup:
     """By the whole model's placeholders: the `places` of one group's elements, and its `own`."""
 
     def __init__(
@@ -207,7 +208,7 @@ class _Cut:
             dist = self._dist(x)
         except UnsupportedModelError as error:
             _log.debug("The other groups' rows are kept, and not scored: %s", error)
-            self.places[x.value] = np.arange(x.data.size).reshape(x.data.shape)
+            self.places[x.value] = flat_positions(x.data.shape)
             self.own[x.value] = x.value
             return replace(x, dims=(None,) * x.data.ndim, present=None)
         source = x.source.ravel()[places] if self.reader.linked and x.source is not None else None
@@ -235,7 +236,7 @@ def _core_ndim(dist: Variable) -> int:
 
 def _block(mask: np.ndarray, shape: tuple[int, ...], core: int) -> np.ndarray:
     """The masked elements' flat positions, with whole `core` axes. A slice keeps its shape."""
-    places = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    places = flat_positions(shape)
     mask = mask.any(axis=tuple(range(len(shape) - core, mask.ndim)))
     if mask.shape != shape[: len(shape) - core]:
         raise UnsupportedModelError(

@@ -41,9 +41,6 @@ class PackedGroups(GroupBatch):
         # A block should hold all the groups, since an evaluation costs as much for one of them.
         self.width = -(-self.places.shape[1] * IN_CACHE // IN_MEMORY)
 
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None
-
 
 def by_group(owners: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each of some sorted groups, the positions of its elements; and a mask without padding."""

@@ -7,6 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable, clone_replace
 
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families import parameters_of
 from pymc_occam.families.composite import truncation_of, untransposed
@@ -18,7 +19,7 @@ from pymc_occam.graph.traversal import RandomOp, op_of
 type Take = Callable[[Variable, np.ndarray], Variable]
 
 
-class Distribution:
+class DistributionParts:
     """A distribution as its parts: arrays, and the distributions from which it is built."""
 
     def __init__(self, dist: Variable) -> None:
@@ -29,11 +30,11 @@ class Distribution:
         self.cores = [0] * 3 if cut else list(op.ndims_params) if known else None
         if isinstance(op, pm.AR.rv_type):
             parts, self.cores = parts[:3], [1, 0, 1]
-        self.parts = [Distribution(x) if isinstance(op_of(x), RandomOp) else x for x in parts]
+        self.parts = [DistributionParts(x) if isinstance(op_of(x), RandomOp) else x for x in parts]
 
     def arrays(self) -> Iterator[Variable]:
         for part in self.parts:
-            yield from part.arrays() if isinstance(part, Distribution) else [part]
+            yield from part.arrays() if isinstance(part, DistributionParts) else [part]
 
     def at(
         self,
@@ -44,7 +45,7 @@ class Distribution:
         """The distribution at some positions on its batch axes, with an array for each axis."""
         size, parts = np.broadcast_shapes(*(x.shape for x in rows)), []
         for part, core in zip(self.parts, self.cores or (), strict=True):
-            if isinstance(part, Distribution):
+            if isinstance(part, DistributionParts):
                 own = rows
                 if core > part.dist.owner.op.ndim_supp:
                     # A series' first values; or a mixture's components, one for each weight.
@@ -56,7 +57,7 @@ class Distribution:
             shape = shape_of(part)
             batch, tail = shape[: len(shape) - core], shape[len(shape) - core :]
             index = zip(rows[len(rows) - len(batch) :], batch, strict=True)
-            places = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+            places = flat_positions(shape)
             places = places[tuple(x % length for x, length in index)]
             found = take(part, np.broadcast_to(places, size + tail))
             wanted = tuple(found.shape[: len(size)]) + tail

@@ -9,6 +9,7 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from pymc_occam.core.differentiable import InequalityConstraints
+from pymc_occam.core.incidence import NONE, SHARED
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
 from pymc_occam.core.rows import assemble_observed, tally
@@ -23,7 +24,7 @@ from pymc_occam.pymc_model.bambi import is_bambi
 from pymc_occam.pymc_model.candidate import Candidate
 from pymc_occam.pymc_model.groups.alone import GroupReader
 from pymc_occam.pymc_model.groups.batch import PackedGroups, by_group
-from pymc_occam.pymc_model.groups.owners import NONE, SHARED, owners_of_inputs, owners_of_outputs
+from pymc_occam.pymc_model.groups.owners import owners_of_inputs, owners_of_outputs
 from pymc_occam.pymc_model.likelihood import GraphLikelihood
 from pymc_occam.pymc_model.read import read_likelihood
 from pymc_occam.pymc_model.structure.feedback import with_feedback
@@ -86,7 +87,7 @@ class StackedModel:
         if (places == NONE).all():
             return None
         of_row = np.full(len(observed.blocks), NONE)
-        rows = observed.rows[observed.term_keys // 2]
+        rows = observed.term_rows
         np.maximum.at(of_row, rows, owners_of_outputs(self.unchecked, whole.space, places))
         found = of_row[observed.rows]
         # A row that no parameter moves, such as a learner's first, goes with its slice.
@@ -118,7 +119,7 @@ class GroupedGraph:
             stacked.unchecked,
             GroupReader(whole, stacked.latent, stacked.dim),
         )
-        scored = np.concatenate([outcome.scored_terms for outcome in observed.outcomes])
+        scored = observed.scored_terms
         self.of_term = np.where(scored, self.of_entry[observed.term_keys // 2], NONE)
         self.of_coordinate = owners = owners_of_inputs(
             self._terms, whole.space, self.of_term, whole.width
@@ -221,7 +222,7 @@ class GroupedGraph:
                 part.outcome.observed[None] if part.outcome.core_ndim else values[picks[:, own]]
             )
         space, entries = whole.structure().sample_space(), observed.term_keys // 2
-        trials = np.bincount(observed.rows[entries], observed.counts)[observed.rows[entries]]
+        trials = np.bincount(observed.term_rows, observed.counts)[observed.term_rows]
         terms = _unchecked(linked)(points, tuple(data)).round(_DECIMALS) + 0.0
         table = np.column_stack([*terms, trials, space.lower[entries], space.upper[entries]])
         keys: list[Hashable] = [None] * self.count

@@ -1,15 +1,11 @@
-"""Which group each coordinate, term or constraint belongs to.
-
-The groups' numbers are read off one binary digit at a time. So a thousand groups take twenty
-evaluations: for each digit, one for those in which it is 0 and one for the rest.
-"""
+"""Which group each coordinate, term or constraint belongs to."""
 
 import numpy as np
 
 from pymc_occam.core.differentiable import Differentiable, sketch_jacobian
+from pymc_occam.core.incidence import narrow_owners
 from pymc_occam.core.space import ParameterSpace
 
-NONE, SHARED = -1, -2
 _SPREADS = (0.9, 0.3, 1e-3)
 
 
@@ -20,8 +16,11 @@ def owners_of_inputs(
     rng = np.random.default_rng(0)
     points = space.generic_points(_SPREADS, rng)
     points = points if function.has_gradient else points[[1, 1]]
-    slopes = (sketch_jacobian(function, points, width, rng, mask) for mask in _digits(of_output))
-    return _decoded(np.array([(np.abs(x) > 0).any(axis=0) for x in slopes]))
+
+    def has_slope(mask: np.ndarray) -> np.ndarray:
+        return (np.abs(sketch_jacobian(function, points, width, rng, mask)) > 0).any(axis=0)
+
+    return list(narrow_owners(has_slope, of_output))[-1]
 
 
 def owners_of_outputs(
@@ -30,21 +29,10 @@ def owners_of_outputs(
     """By output, the group of the coordinates that move it."""
     rng = np.random.default_rng(0)
     here, there = (space.generic_points(_SPREADS, rng) for _ in range(2))
-    before, moved = function(here), []
-    for mask in _digits(of_input):
+    before = function(here)
+
+    def moves(mask: np.ndarray) -> np.ndarray:
         after = function(np.where(mask, there, here))
-        moved.append(((after != before) & ~(np.isnan(after) & np.isnan(before))).any(axis=0))
-    return _decoded(np.array(moved))
+        return ((after != before) & ~(np.isnan(after) & np.isnan(before))).any(axis=0)
 
-
-def _digits(groups: np.ndarray) -> list[np.ndarray]:
-    places = range(max(int(groups.max(initial=0)).bit_length(), 1))
-    return [(groups >= 0) & (groups >> place & 1 == digit) for place in places for digit in (0, 1)]
-
-
-def _decoded(found: np.ndarray) -> np.ndarray:
-    zeros, ones = found[::2], found[1::2]
-    numbers = (1 << np.arange(len(ones))) @ ones
-    return np.select(
-        [(zeros & ones).any(axis=0), (zeros | ones).all(axis=0)], [SHARED, numbers], NONE
-    )
+    return list(narrow_owners(moves, of_input))[-1]

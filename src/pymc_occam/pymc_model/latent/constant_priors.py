@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
-from pymc_occam.errors import UnsupportedModelError, for_each
+from pymc_occam.errors import UnsupportedModelError, for_each_name
 from pymc_occam.families.composite import core_distribution, is_custom, transposition_of
 from pymc_occam.graph.numeric.program import Program
 from pymc_occam.graph.traversal import sources
@@ -28,7 +28,6 @@ from pymc_occam.pymc_model.latent.probe import (
     MANY,
     Graph,
     Probe,
-    is_continuous,
     location_and_scale,
 )
 from pymc_occam.pymc_model.outcomes import (
@@ -88,7 +87,7 @@ class Reading:
     def constant(self) -> list[FreeVariable]:
         free = (v for v in self.snapshot.free if v not in self.latent and not v.imputes)
         given = self.at.starts.keys()
-        return [v for v in free if is_continuous(v) and sources([v.dist]).isdisjoint(given)]
+        return [v for v in free if v.is_continuous and sources([v.dist]).isdisjoint(given)]
 
     def terms(self) -> "_RowProbe":
         parts = self.summed() if self.summed else None
@@ -160,7 +159,7 @@ def share_groups(
         observed, reading = datasets[name], readings[name]
         found = reading.terms().groups(reading.latent)
         # The blocks are the outer groups of nested effects, which may reach no row directly.
-        partitions = [observed.blocks[observed.rows]] if observed.dependence else []
+        partitions = [observed.entry_blocks] if observed.dependence else []
         partitions += [_joined(labels, observed) for labels in found.values()]
         random += [(name, labels[order[name]]) for labels in partitions]
 
@@ -180,7 +179,7 @@ def share_groups(
             shared += [variable.name] if rivals else []
         return reading.again(shared) if shared and reading.again else None
 
-    changed = for_each(read_again, {name: name for name in fixed})
+    changed = for_each_name(read_again, fixed)
     return {name: likelihood for name, likelihood in changed.items() if likelihood is not None}
 
 

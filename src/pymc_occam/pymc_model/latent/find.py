@@ -23,7 +23,6 @@ from pymc_occam.pymc_model.latent.probe import (
     MANY,
     Graph,
     Probe,
-    is_continuous,
     location_and_scale,
 )
 from pymc_occam.pymc_model.latent.processes import is_process
@@ -40,7 +39,7 @@ from pymc_occam.pymc_model.outcomes import (
     sort_potentials,
     starting_point,
 )
-from pymc_occam.pymc_model.snapshot import FreeVariable, Observed, Snapshot
+from pymc_occam.pymc_model.snapshot import FreeVariable, Observed, Snapshot, reached_by
 from pymc_occam.pymc_model.supports import read_support
 
 logger = logging.getLogger(__name__)
@@ -100,11 +99,7 @@ def _named(snapshot: Snapshot, given: Sequence[str], graph: Graph) -> list[FreeV
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"latent names {unknown[0]!r}, but the model has {list(known)}.")
     chosen = {variable for name in given for variable in known[name]}
-    used = sources(graph.outputs)
-    for variable in reversed(snapshot.free):
-        if variable in chosen and variable.value in used:
-            used |= sources([variable.dist])
-    return [v for v in snapshot.free if v in chosen and v.value in used]
+    return reached_by(graph.outputs, [v for v in snapshot.free if v in chosen])
 
 
 def ask(name: str, reason: str, latent: Sequence[str]) -> UnsupportedModelError:
@@ -132,9 +127,7 @@ class _Classifier:
     ) -> None:
         self.direct, self.noises = direct, noises
         parents = {v: direct.variables_in([v.dist]) for v in direct.free}
-        reached = set(direct.variables_in(direct.outputs))
-        for variable in reversed(direct.free):
-            reached.update(parents[variable] if variable in reached else ())
+        reached = set(reached_by(direct.outputs, direct.free))
         self.free = [v for v in direct.free if v in reached and not v.imputes]
         priors = [x for v in self.free if parents[v] for x in arguments_of(v.dist)]
         self.graph = Graph(direct.free, direct.outputs + priors, direct.at)
@@ -149,7 +142,7 @@ class _Classifier:
 
     def _scalings(self) -> dict[FreeVariable, Scaling]:
         graph = self.graph
-        plain = (v for v in self.free if is_continuous(v) and not self.parents[v])
+        plain = (v for v in self.free if v.is_continuous and not self.parents[v])
         met = {v: meetings(graph, v) for v in plain if v not in self.processes}
         # Effects that were declared one by one, in a loop, have a scale in common.
         scalars = {
@@ -239,7 +232,7 @@ class _Classifier:
         outputs, size = self.direct.outputs, partner.start.size
         if not reaches(outputs, partner, self.blocked):
             return True
-        if size == 1 or size > MANY or not is_continuous(partner):
+        if size == 1 or size > MANY or not partner.is_continuous:
             return False
         # One element of a vector may be the effects' scale, and another the noise.
         scaling = self.scalings[variable]

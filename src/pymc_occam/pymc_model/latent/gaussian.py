@@ -10,7 +10,7 @@ import scipy.linalg
 from pytensor.graph import Variable
 from scipy.sparse import csr_array
 
-from pymc_occam.core.sparse import ParametricMatrix
+from pymc_occam.core.sparse import ParametricMatrix, flat_positions
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families.spatial import Field
 from pymc_occam.graph.elements import Elements
@@ -27,7 +27,7 @@ from pymc_occam.graph.traversal import (
     substitute,
 )
 from pymc_occam.marginal import LOO_REMEDY, MOST_DEPTH, MOST_QUADRATIC_DEPTH, TOO_DENSE
-from pymc_occam.marginal.model import LatentModel, Prior
+from pymc_occam.marginal.model import GaussianPrior, LatentModel
 from pymc_occam.marginal.sites import Sites, gather_sites, probe_incidence
 from pymc_occam.pymc_model.latent.rewrite import Effect
 from pymc_occam.pymc_model.likelihood import GraphLikelihood
@@ -73,7 +73,7 @@ class _Reader:
             for effect, z in zip(effects, zs, strict=True)
             if effect.form.log_density is not None
         ]
-        scored = np.concatenate([outcome.scored_terms for outcome in given.observed.outcomes])
+        scored = given.observed.scored_terms
         extra = sum(int(np.prod(shape)) for shape in at.shapes(ratios)) if ratios else 0
         self.used = np.append(scored, np.ones(extra, dtype=bool))
         z = pt.tensor("z", dtype="float64", shape=(sum(self.sizes),))
@@ -108,7 +108,7 @@ class _Reader:
         return LatentModel(
             self._of_predictors(cut, 0, sites.places, design.height),
             replace(sites, matrix=design),
-            Prior(standard, pivots, edges, weights, self.constraints),
+            GaussianPrior(standard, pivots, edges, weights, self.constraints),
             self._function(jacobians.coefficients.graph(numbers)),
             len(numbers),
             self.given.observed,
@@ -172,7 +172,7 @@ class _Reader:
         return {e.variable.value: pt.zeros(e.variable.start.shape, "float64") for e in self.effects}
 
     def _squares(self, coefficients: Coefficients) -> tuple[np.ndarray, ParametricMatrix]:
-        """The edges and the weights of `Prior`. D - αW is (1 - α)D plus α times W's Laplacian."""
+        """The prior's edges and weights. D - αW is (1 - α)D plus α times W's Laplacian."""
         own, across, edges = [], [], [np.zeros((2, 0), dtype=int)]
         for effect, size, end in zip(self.effects, self.sizes, np.cumsum(self.sizes), strict=True):
             ones = ParametricMatrix.constant(size, np.arange(size), np.zeros(size, dtype=int))
@@ -209,7 +209,7 @@ def _constraints(effects: list[Effect]) -> np.ndarray:
     total, blocks = sum(effect.variable.start.size for effect in effects), []
     for effect in effects:
         shape, axes = effect.variable.start.shape, effect.form.zero_sum_axes
-        positions = np.arange(effect.variable.start.size).reshape(shape)
+        positions = flat_positions(shape)
         lines = []
         for axis in range(len(shape) - axes, len(shape)):
             lines += list(np.moveaxis(positions, axis, -1).reshape(-1, shape[axis]))

@@ -35,7 +35,13 @@ from pymc_occam.pymc_model.outcomes import (
     score_outcomes,
     starting_point,
 )
-from pymc_occam.pymc_model.snapshot import FreeVariable, NamedExpression, Observed, Snapshot
+from pymc_occam.pymc_model.snapshot import (
+    FreeVariable,
+    NamedExpression,
+    Observed,
+    Snapshot,
+    reached_by,
+)
 
 # Stands for a log-probability of -inf within the sums, whose gradients it leaves finite.
 IMPOSSIBLE = -1e30
@@ -228,7 +234,7 @@ def sum_out(
 
     `others` are the Potentials and the effects' densities that are not among the `scored` terms.
     """
-    at, used = starting_point(snapshot), sources([part.terms for part in scored])
+    at = starting_point(snapshot)
     for name, graph in others.items():
         if inside := [value.name for value in ranges if value in sources([graph])]:
             with summing(inside):
@@ -236,11 +242,7 @@ def sum_out(
                     f"{name!r} depends on them, and is neither an observation nor a Normal effect. "
                     f"{LOO_REMEDY}"
                 )
-    labels: list[FreeVariable] = []
-    for variable in reversed(snapshot.free):
-        if variable.value in ranges and variable.value in used:
-            labels.insert(0, variable)
-            used |= sources([variable.dist])
+    labels = reached_by((p.terms for p in scored), [v for v in snapshot.free if v.value in ranges])
 
     priors = [_score_prior(variable, at) for variable in labels]
     for part in priors:

@@ -60,7 +60,7 @@ def _only_child(snapshot: Snapshot, label: FreeVariable) -> FreeVariable | None:
     if len(children) != 1 or label.value in sources(others):
         return None
     [child], at = children, starting_point(snapshot)
-    real = child.value.dtype.startswith("float") and child.transform is None and not child.imputes
+    real = child.is_continuous and child.transform is None and not child.imputes
     plain = is_plain(child.dist) and not child.dist.owner.op.ndim_supp
     if not (real and plain and child.start.shape == label.start.shape):
         return None

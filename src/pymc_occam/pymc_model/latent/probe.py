@@ -12,7 +12,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 
+from pymc_occam.core.incidence import SHARED, narrow_owners
 from pymc_occam.core.space import ParameterSpace
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.families import family_of, parameters_of
 from pymc_occam.families.composite import core_distribution
 from pymc_occam.families.series import innovations_of
@@ -108,7 +110,7 @@ class Probe:
     def __init__(self, graph: Graph, arrays: Sequence[Variable], held: Sequence[Variable] = ()):
         self.graph = graph
         variables = graph.variables_in([*arrays, *held])
-        self.point = {v: graph.generic(v, NEAR) for v in variables if is_continuous(v)}
+        self.point = {v: graph.generic(v, NEAR) for v in variables if v.is_continuous}
         inputs = {v.value: x.reshape(v.start.shape) for v, x in self.point.items()}
         fixed = {v.value: v.start for v in variables if v not in self.point} | graph.at.data
         if held:
@@ -139,19 +141,15 @@ class Probe:
     def labels(self, variable: FreeVariable, groups: np.ndarray) -> list[np.ndarray | None]:
         """For each array, the group of elements on which each entry depends, or -1 for none.
 
-        It is None if some entry depends on several groups, as a regression's mean does. Each bit
-        of the label takes two evaluations.
+        It is None if some entry depends on several groups, as a regression's mean does.
         """
-        found: list[np.ndarray | None] = [np.zeros(len(x), dtype=int) for x in self._base]
-        for bit in range(max(1, (len(groups) - 1).bit_length())):
-            chosen = (np.arange(len(groups)) >> bit) % 2 == 1
-            halves = (self.moved_by(variable, groups[half].ravel()) for half in (chosen, ~chosen))
-            found = [
-                None
-                if old is None or (one & zero).any()
-                else np.where(one | zero, old | one << bit, -1)
-                for old, one, zero in zip(found, *halves, strict=True)
-            ]
+
+        def moves(chosen: np.ndarray) -> np.ndarray:
+            return np.concatenate(self.moved_by(variable, groups[chosen].ravel()))
+
+        ends = np.cumsum([len(x) for x in self._base[:-1]], dtype=int)
+        for owners in narrow_owners(moves, np.arange(len(groups))):
+            found = [None if SHARED in x else x for x in np.split(owners, ends)]
             if all(labels is None for labels in found):
                 break
         return found
@@ -167,16 +165,12 @@ class Probe:
 
 def groupings(variable: FreeVariable) -> Iterator[np.ndarray]:
     """Flat positions, a row for each group: of single elements, and then along each axis."""
-    positions = np.arange(variable.start.size).reshape(variable.start.shape)
+    positions = flat_positions(variable.start.shape)
     yield positions.reshape(-1, 1)
     shape: tuple[int, ...] = variable.start.shape
     for length, axis in sorted(((n, i) for i, n in enumerate(shape)), reverse=True):
         if length > 1 and 1 < positions.size // length <= _MOST_IN_A_GROUP:
             yield np.moveaxis(positions, axis, 0).reshape(length, -1)
-
-
-def is_continuous(variable: FreeVariable) -> bool:
-    return variable.value.dtype.startswith("float")
 
 
 def location_and_scale(variable: FreeVariable) -> list[Variable]:

@@ -11,6 +11,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
 
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.families import family_of
 from pymc_occam.families.composite import core_distribution, is_custom
 from pymc_occam.graph.operations import core_op
@@ -19,7 +20,6 @@ from pymc_occam.pymc_model.latent.probe import (
     MANY,
     Graph,
     Probe,
-    is_continuous,
     location_and_scale,
     proportional,
 )
@@ -39,7 +39,7 @@ def is_process(graph: Graph, variable: FreeVariable) -> bool:
     spatial = isinstance(op_of(dist), pm.CAR.rv_type | pm.ICAR.rv_type)
     if spatial or family_of(dist).step_logp or variable.name.endswith(_GP_SUFFIXES):
         return True
-    if variable.start.size < MANY or not is_continuous(variable):
+    if variable.start.size < MANY or not variable.is_continuous:
         return False
     if is_custom(dist) and any(isinstance(op, Scan | CumOp) for op in all_ops([dist])):
         return True
@@ -81,7 +81,7 @@ def _accumulates(graph: Graph, z: FreeVariable) -> bool:
     if not arrays or not graph.bounds_of(z).signed or graph.bounds_of(z).tied:
         return False
     probe, shape = Probe(graph, arrays), z.start.shape
-    lines = np.moveaxis(np.arange(z.start.size).reshape(shape), np.argmax(shape), -1)
+    lines = np.moveaxis(flat_positions(shape), np.argmax(shape), -1)
     line = lines.reshape(-1, max(shape))[z.start.size // max(shape) // 2]
     elements = line.take([0, len(line) - 1, *(len(line) // 2 + np.arange(-1, 2))], mode="clip")
     moved = np.array([[mask.sum() for mask in probe.moved_by(z, i)] for i in elements])

@@ -1,13 +1,12 @@
 """The values that discrete latent variables can take."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
 from pytensor.graph import Variable
 
-from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.errors import UnsupportedModelError, explaining
 from pymc_occam.families.composite import core_distribution, count_range, unwrap_custom
 from pymc_occam.graph.traversal import has_loop, sources
 from pymc_occam.marginal import LOO_REMEDY
@@ -37,16 +36,9 @@ class Range:
         return replace(self, count=np.where(self.cut, 2 * self.count, self.count))
 
 
-@contextmanager
-def summing(names: list[str]) -> Iterator[None]:
-    """Put the variables' names in front of the reason for a refusal raised inside."""
-    try:
-        yield
-    except UnsupportedModelError as error:
-        listed = ", ".join(map(repr, names[:3])) + (" and others" if names[3:] else "")
-        raise UnsupportedModelError(
-            f"The discrete variables {listed} cannot be summed out: {error}"
-        ) from None
+def summing(names: list[str]) -> AbstractContextManager[None]:
+    listed = ", ".join(map(repr, names[:3])) + (" and others" if names[3:] else "")
+    return explaining(f"The discrete variables {listed} cannot be summed out")
 
 
 def read_ranges(snapshot: Snapshot, labels: list[FreeVariable]) -> dict[Variable, Range]:

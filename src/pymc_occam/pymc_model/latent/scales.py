@@ -20,7 +20,6 @@ from pymc_occam.pymc_model.latent.probe import (
     Graph,
     Probe,
     groupings,
-    is_continuous,
     proportional,
 )
 from pymc_occam.pymc_model.snapshot import FreeVariable
@@ -73,7 +72,7 @@ def meetings(graph: Graph, z: FreeVariable) -> dict[Variable, list[FreeVariable]
     for array in arrays:
         inputs = value_inputs(array.owner)
         others = {x: vs for x in inputs if x not in own and (vs := graph.variables_in([x]))}
-        partners = [v for vs in others.values() for v in vs if is_continuous(v)]
+        partners = [v for vs in others.values() for v in vs if v.is_continuous]
         varying = [x for x in inputs if x in own or x in others]
         # A factor that holds a longer vector has that for its effects, and z for its loadings.
         longer = any(v.start.size > z.start.size and not is_packed(v) for v in partners)

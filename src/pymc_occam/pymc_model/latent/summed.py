@@ -20,7 +20,7 @@ from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.graph.numeric.program import Program
 from pymc_occam.graph.traversal import flatten, sources, substitute
 from pymc_occam.marginal import LOO_REMEDY
-from pymc_occam.marginal.discrete import tie_rows
+from pymc_occam.marginal.discrete import joined_into_blocks
 from pymc_occam.notes import ModelNote
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.optimum import find_optimum
@@ -62,7 +62,7 @@ class SummedLikelihood(GraphLikelihood):
     ) -> None:
         self.summed, self.names = summed, tuple(variable.name for variable in summed.labels)
         cause = f"the discrete variables {', '.join(map(repr, self.names))}"
-        observed = tie_rows(observed, summed.groups, cause)
+        observed = joined_into_blocks(observed, summed.groups, cause)
         if observed.is_weighted and observed.dependence:
             raise WeightsError(
                 f"`weights` repeat independent rows, but these are tied by {cause}. Repeat the "

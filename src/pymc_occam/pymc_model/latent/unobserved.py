@@ -18,7 +18,7 @@ from pymc_occam.marginal import LOO_REMEDY
 from pymc_occam.pymc_model.candidate import Candidate
 from pymc_occam.pymc_model.latent.ranges import Range, read_ranges
 from pymc_occam.pymc_model.latent.rewrite import with_values
-from pymc_occam.pymc_model.snapshot import FreeVariable, Observed, Snapshot
+from pymc_occam.pymc_model.snapshot import FreeVariable, Observed, Snapshot, reached_by
 
 # So few discrete values may be parameters, such as change points. More belong to rows or groups.
 MOST_DISCRETE_PARAMETERS = 3
@@ -61,10 +61,10 @@ class Unobserved:
 
 
 def find_unobserved(snapshot: Snapshot, candidate: Candidate) -> Unobserved:
-    if all(_is_real(v) and not v.imputes for v in snapshot.free):
+    if all(v.is_continuous and not v.imputes for v in snapshot.free):
         return Unobserved([], {}, [], [])
     used = _reached(snapshot, candidate)
-    discrete = [v for v in used if not _is_real(v)]
+    discrete = [v for v in used if not v.is_continuous]
     parents = {v: [x for x in used if x.value in sources([v.dist])] for v in discrete}
     # A loop in the model's code may have made a scalar for each row.
     looped = [v for v in discrete if v.start.size == 1 and parents[v]]
@@ -77,13 +77,13 @@ def find_unobserved(snapshot: Snapshot, candidate: Candidate) -> Unobserved:
         if candidate.latent is not None:
             return v.name in candidate.latent
         if size > 1:
-            return any(map(_is_real, parents[v]))
+            return any(x.is_continuous for x in parents[v])
         return len(looped) > MOST_DISCRETE_PARAMETERS and any(v in (x, *parents[x]) for x in looped)
 
     labels = [v for v in discrete if is_label(v)]
-    imputed = [v for v in used if v.imputes and _is_real(v)]
+    imputed = [v for v in used if v.imputes and v.is_continuous]
     values = {v.value for v in (*labels, *imputed)}
-    vectors = (v for v in used if _is_real(v) and v.start.size > 1 and not v.imputes)
+    vectors = (v for v in used if v.is_continuous and v.start.size > 1 and not v.imputes)
     children = [v.name for v in vectors if not values.isdisjoint(sources([v.dist]))]
     return Unobserved(labels, read_ranges(snapshot, labels), imputed, children)
 
@@ -139,12 +139,4 @@ def _reached(snapshot: Snapshot, candidate: Candidate) -> list[FreeVariable]:
     """The variables on which the data depend, directly or through the priors of others."""
     roles = candidate.potentials or {}
     graphs = [p.expression for p in snapshot.potentials if roles.get(p.name) == "likelihood"]
-    used = sources(graphs + [observed.dist for observed in snapshot.observed])
-    for variable in reversed(snapshot.free):
-        if variable.value in used:
-            used |= sources([variable.dist])
-    return [variable for variable in snapshot.free if variable.value in used]
-
-
-def _is_real(variable: FreeVariable) -> bool:
-    return variable.value.dtype.startswith("float")
+    return reached_by(graphs + [observed.dist for observed in snapshot.observed], snapshot.free)

@@ -10,10 +10,11 @@ from pytensor.graph import Variable
 from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.special import Softmax
 
+from pymc_occam.core.hashing import combine
 from pymc_occam.core.observed import Outcome
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.families import family_of, parameters_of
 from pymc_occam.families.composite import Fixed, count_range
-from pymc_occam.graph.hashing import combine
 from pymc_occam.graph.traversal import argument_of, op_of, strip_views
 
 # Rows times values, past which the table of all log-probabilities is too large to hold.
@@ -102,7 +103,7 @@ def _unguarded(p: Variable, fixed: Fixed) -> Variable:
 def lines_of(cells: CellRows, shape: tuple[int, ...]) -> np.ndarray:
     """For each scored row, which line of an expression of this shape it uses."""
     leading = shape if cells.binary else shape[:-1]
-    lines = np.arange(int(np.prod(leading))).reshape(leading)
+    lines = flat_positions(leading)
     return np.broadcast_to(lines, cells.rows.shape)[cells.rows]
 
 

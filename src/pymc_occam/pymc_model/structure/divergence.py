@@ -9,7 +9,7 @@ from pymc_occam.core.space import ParameterSpace
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families.record import OPAQUE, Tail
 from pymc_occam.graph.traversal import sources
-from pymc_occam.pymc_model.structure.priors import Growth, Prior
+from pymc_occam.pymc_model.structure.priors import Growth, PriorBound
 from pymc_occam.pymc_model.structure.ranges import Argument, BoundaryPath, Ranges
 
 _OTHER_PENALTY = 'another penalty, such as "snml" or "aic"'
@@ -18,7 +18,7 @@ _OTHER_PENALTY = 'another penalty, such as "snml" or "aic"'
 _LEAST_RISE, _STEADY_SHARE, _LEVEL = 1e-3, 0.05, 1e-5
 
 
-def plain_divergence(ranges: Ranges, priors: list[Prior], unknown: list[str]) -> str:
+def plain_divergence(ranges: Ranges, priors: list[PriorBound], unknown: list[str]) -> str:
     """Why NML diverges; empty if it does not. `unknown` names outcomes of unknown family."""
     if ranges.open_ends:
         for path in ranges.paths([prior.parameter.span for prior in priors]):
@@ -42,7 +42,7 @@ def plain_divergence(ranges: Ranges, priors: list[Prior], unknown: list[str]) ->
 
 def luckiness_divergence(
     ranges: Ranges,
-    priors: list[Prior],
+    priors: list[PriorBound],
     unknown: list[str],
     log_prior: Callable[[np.ndarray], np.ndarray],
     soft: list[str],
@@ -126,7 +126,7 @@ def _end_text(argument: Argument, side: int) -> str:
     return f"the {role.name} of {argument.outcome!r} may reach {role.limits[side]:g}"
 
 
-def _variables(ranges: Ranges, priors: list[Prior], expression: Variable) -> str:
+def _variables(ranges: Ranges, priors: list[PriorBound], expression: Variable) -> str:
     used = sources([expression])
     pairs = zip(ranges.variables, priors, strict=True)
     return ", ".join(repr(prior.parameter.variable.name) for x, prior in pairs if x in used)

@@ -18,6 +18,7 @@ from pytensor.tensor.elemwise import CAReduce
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import Data
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families import family_of
 from pymc_occam.families.real import NORMAL
@@ -39,7 +40,7 @@ type _Links = dict[Variable, dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Feedback:
+class LinkedOutcomes:
     """The outcomes as functions of their own data, and the step at which each entry is drawn."""
 
     scored: list[OutcomeTerms]
@@ -49,7 +50,7 @@ class Feedback:
 class FeedbackLikelihood(GraphLikelihood):
     """Its terms follow the earlier outcomes of any data set, and it draws them step by step."""
 
-    def __init__(self, frozen: GraphLikelihood, feedback: Feedback) -> None:
+    def __init__(self, frozen: GraphLikelihood, feedback: LinkedOutcomes) -> None:
         super().__init__(
             frozen.space,
             frozen.observed,
@@ -115,7 +116,7 @@ def linked_arrays(likelihood: Likelihood) -> list[Variable]:
     return [x for x in _links(likelihood) if isinstance(x, Constant)]
 
 
-def find_feedback(likelihood: GraphLikelihood) -> Feedback | None:
+def find_feedback(likelihood: GraphLikelihood) -> LinkedOutcomes | None:
     """None unless the graph shows feedback. An outcome that feeds on its own future is refused."""
     if likelihood.observed.is_repeated or not (links := _links(likelihood)):
         return None
@@ -134,7 +135,7 @@ def find_feedback(likelihood: GraphLikelihood) -> Feedback | None:
         for steps in _orders(scored):
             if _is_causal(likelihood, terms, steps):
                 new = iter(substitute(graphs, {pasts[p.outcome.name]: p.value for p in scored}))
-                return Feedback(
+                return LinkedOutcomes(
                     [replace(p, terms=next(new), dist=next(new)) for p in scored], steps
                 )
     raise UnsupportedModelError(
@@ -179,7 +180,7 @@ def _origins(x: Variable) -> tuple[Variable, np.ndarray]:
         array, places = _origins(x.owner.inputs[0])
         return array, np.asarray(perform(x.owner, [places, *evaluate(x.owner.inputs[1:])])[0])
     shape = np.shape(evaluate([x])[0])
-    return x, np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    return x, flat_positions(shape)
 
 
 def _summaries(

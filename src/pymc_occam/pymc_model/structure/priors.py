@@ -32,7 +32,7 @@ _POLYNOMIAL = (
 
 
 @dataclass(frozen=True)
-class Prior:
+class PriorBound:
     """One variable's prior. Near zero its density is at most a multiple of x ** `power`."""
 
     parameter: Parameter
@@ -41,18 +41,18 @@ class Prior:
     power: float = 0.0
 
 
-def read_prior(parameter: Parameter, fixed: Fixed) -> Prior:
+def read_prior(parameter: Parameter, fixed: Fixed) -> PriorBound:
     dist = parameter.variable.dist
     constant = all(fixed(x) is not None for x in dist.owner.inputs if _is_number(x))
     dist = limited.base if (limited := limits_of(dist)) else dist
     family = family_of(dist)
     if not constant or family.tail is None:
-        return Prior(parameter, False, Tail.FLAT)
+        return PriorBound(parameter, False, Tail.FLAT)
     shapes = [float(np.asarray(fixed(x)).min()) for x in parameters_of(dist)[: family.edge_shapes]]
     power = np.inf if family.vanishes_at_zero else shapes[0] - 1 if shapes else 0.0
     box = parameter.box
     off_zero = box.elementwise and len(shapes) == 1 and bool((box.lower > 0).all())
-    return Prior(parameter, off_zero or min(shapes, default=1) >= 1, family.tail, power)
+    return PriorBound(parameter, off_zero or min(shapes, default=1) >= 1, family.tail, power)
 
 
 def log_densities(layout: Layout) -> dict[str, Variable]:
@@ -76,7 +76,7 @@ def _is_number(variable: Variable) -> bool:
 class Growth:
     """Compares the arguments' growth with the priors' tails. `priors` is by bound value."""
 
-    def __init__(self, ranges: Ranges, priors: dict[Variable, Prior]) -> None:
+    def __init__(self, ranges: Ranges, priors: dict[Variable, PriorBound]) -> None:
         self.ranges, self.graph, self.priors = ranges, ranges.graph, priors
         self.affine = affine_variables(ranges.expressions, [self.graph.theta])
         self.prior_dominates = cache(self._prior_dominates)

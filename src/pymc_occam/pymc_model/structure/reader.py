@@ -26,7 +26,7 @@ from pymc_occam.pymc_model.structure.cells import read_cells
 from pymc_occam.pymc_model.structure.components import Component, components_of
 from pymc_occam.pymc_model.structure.divergence import luckiness_divergence, plain_divergence
 from pymc_occam.pymc_model.structure.feedback import FeedbackLikelihood, feeds_back, with_feedback
-from pymc_occam.pymc_model.structure.priors import Prior, log_densities, read_prior
+from pymc_occam.pymc_model.structure.priors import PriorBound, log_densities, read_prior
 from pymc_occam.pymc_model.structure.ranges import Argument, Ranges
 from pymc_occam.pymc_model.structure.regression import normal_regression, row_model
 from pymc_occam.pymc_model.structure.sample_space import sample_space
@@ -204,7 +204,7 @@ class GraphStructure:
         return [list(components_of(dist, self._fixed)) for dist in self.dists]
 
     @cached_property
-    def _priors(self) -> list[Prior]:
+    def _priors(self) -> list[PriorBound]:
         return [read_prior(parameter, self._fixed) for parameter in self.layout.parameters]
 
     @cached_property

@@ -14,7 +14,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pymc_occam.core.regression import NormalRegression, ScaleCoordinate
 from pymc_occam.core.structure import LinearPredictor
 from pymc_occam.families import family_of, parameters_of
-from pymc_occam.graph.constraints import conjuncts
+from pymc_occam.graph.constraints import literals
 from pymc_occam.graph.elements import Elements
 from pymc_occam.graph.functions import INCOMPLETE_INTEGRALS, stabilised
 from pymc_occam.graph.linear import read_affine, read_linear
@@ -126,9 +126,7 @@ class GraphRows:
             if x in affine:
                 return predictor(x, index)
             if isinstance(node.op, CheckAndRaise):
-                tests = [
-                    y for test in node.inputs[1:] for y in _tests(test) if y[0] in graph.varying
-                ]
+                tests = [y for test in node.inputs[1:] for y in literals(test, True, graph.varying)]
                 met = (pt.eq(spread(y, x, index), int(holds)) for y, holds in tests)
                 valid = reduce(pt.and_, met, pt.constant(True))
                 return pt.switch(valid, take(node.inputs[0], positions), -np.inf)
@@ -191,11 +189,6 @@ def row_model(likelihood: GraphLikelihood) -> GraphRows | None:
     ) as error:
         _log.debug("The terms are not read row by row: %r", error)
         return None
-
-
-def _tests(test: Variable, holds: bool = True) -> list[tuple[Variable, bool]]:
-    """The elementwise tests, with the outcomes that they must all have."""
-    return [x for part in conjuncts(test, holds) for x in _tests(*part)] or [(test, holds)]
 
 
 def _run(

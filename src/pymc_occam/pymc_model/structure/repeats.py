@@ -13,6 +13,7 @@ from pytensor.tensor import TensorType
 from scipy.special import xlogy
 
 from pymc_occam.core.observed import Outcome
+from pymc_occam.core.sparse import flat_positions
 from pymc_occam.graph.functions import GraphFunction
 from pymc_occam.graph.traversal import sources, substitute
 from pymc_occam.pymc_model.likelihood import GraphLikelihood
@@ -58,9 +59,9 @@ def _matches(array: np.ndarray, outcome: Outcome) -> Iterator[tuple[int, int, in
     if outcome.core_ndim or not y.ndim or outcome.family == "Potential":
         return
     for axis in dict.fromkeys((0, y.ndim - 1)):
-        entries = np.moveaxis(np.arange(y.size).reshape(y.shape), axis, 0)
+        entries = np.moveaxis(flat_positions(y.shape), axis, 0)
         steps, lines = len(entries), entries[0].size
-        places = np.arange(array.size).reshape(array.shape).squeeze()
+        places = flat_positions(array.shape).squeeze()
         for along in range(places.ndim):
             elements = np.moveaxis(places, along, 0)
             if abs(len(elements) - steps) > max(_SHIFTS) or elements[0].size % lines:
@@ -126,8 +127,7 @@ def _moves_only_later(
     old, new = (terms(theta, (*likelihood.observed.data, x[None])) for x in (values, changed))
     moved = (np.isfinite(old + new) & (old != new)).any(axis=0)
 
-    outcomes = likelihood.observed.outcomes
-    outcome, first = outcomes[index], sum(len(x.term_keys) for x in outcomes[:index])
+    outcome, own = likelihood.observed.outcomes[index], likelihood.observed.terms_of(index)
     times = np.indices(outcome.values.shape)[axis].ravel()
-    earlier = first + np.flatnonzero(times[outcome.term_keys // 2] <= times[entry])
-    return bool(moved.any() and not moved[earlier].any())
+    earlier = times[outcome.term_keys // 2] <= times[entry]
+    return bool(moved.any() and not moved[own][earlier].any())

@@ -9,14 +9,16 @@ import pytensor.tensor as pt
 import scipy.sparse
 from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Variable
-from scipy.sparse.csgraph import connected_components
 
 from pymc_occam.core.differentiable import InequalityConstraints
+from pymc_occam.core.hashing import combine, scramble
+from pymc_occam.core.incidence import linked
 from pymc_occam.core.numerics import IN_MEMORY, chunks
+from pymc_occam.core.sparse import ranks_within
 from pymc_occam.core.structure import LinearPredictor, MultinomialTable
 from pymc_occam.graph.elements import Elements
 from pymc_occam.graph.functions import GraphFunction
-from pymc_occam.graph.hashing import Identities, combine, scramble
+from pymc_occam.graph.hashing import Identities
 from pymc_occam.graph.kinks import kinks
 from pymc_occam.graph.linear import read_affine
 from pymc_occam.graph.restriction import Restriction, pick
@@ -75,14 +77,9 @@ class TableReader:
             _log.debug("The table is too large to search for independent parts.")
             return [self.whole()]
         incidence = self._incidence()
-        _, labels = connected_components(
-            scipy.sparse.block_array([[None, incidence], [incidence.T, None]])
-        )
-        of_group, of_coordinate = labels[:count], labels[count:]
+        of_group, of_coordinate = linked(incidence)
         # Named by its place within its own part, a coordinate matches its like in another part.
-        places = np.zeros(self.space.size, dtype=int)
-        for label in np.unique(of_coordinate):
-            places[of_coordinate == label] = np.arange(np.sum(of_coordinate == label))
+        places = ranks_within(of_coordinate)
         bounds = (x.astype(float).view(np.uint64) for x in (self.space.lower, self.space.upper))
         local = combine(self._group_names(combine(places, *bounds)[None])[0], self.groups.trials)
         tables = []

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.report.labels import object_array
 from pymc_occam.report.plots.canvas import Canvas, Options, extent, wrapped
-from pymc_occam.selection.groups import GroupRanking
+from pymc_occam.selection.group_ranking import GroupRanking
 
 # With more groups than this, their labels would not be legible.
 _MOST_LABELLED = 50
