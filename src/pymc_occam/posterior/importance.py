@@ -16,6 +16,7 @@ from pymc_occam.core.student_mixture import (
     systematic_sample,
     tempered,
 )
+from pymc_occam.posterior.affine import Whitened, regression_size
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
 from pymc_occam.posterior.psis import smooth_weights
 
@@ -25,6 +26,8 @@ _log = logging.getLogger(__name__)
 # distribution is split, and the least that is trusted.
 _AMPLE, _POOR, _LEAST = 0.5, 0.3, 0.02
 _MOST_ROUNDS, _MOST_SAMPLES = 10, 3
+# From so many coordinates the mode is atypical, and weighted draws are slow to give a covariance.
+_MANY_COORDINATES = 12
 # Elements that a round may evaluate, between so many draws.
 _ROUND_WORK, _ROUND_DRAWS = 2e5, (160, 2000)
 # A first sample is worth the first number of draws, or has more if they cost less than so many
@@ -62,6 +65,8 @@ def _adapt(
     components, size = mixture.centres.shape
     cost = components * (size + 1) * (size + 2) // 2
     count = int(np.clip(_ROUND_WORK / density.cost, *_ROUND_DRAWS))
+    if components == 1 and size >= _MANY_COORDINATES and density.terms.has_gradient:
+        mixture = _variational(density, mixture, rng)
     best, efficiency, split = mixture, 0.0, False
     for done in range(_MOST_ROUNDS):
         u, _, log_weights = _weigh(density, mixture, max(count, 2 * cost), rng)
@@ -80,6 +85,18 @@ def _adapt(
         else:
             mixture = improve_mixture(mixture, u[systematic_sample(weights, len(u), rng)], worth, 3)
     return best, efficiency
+
+
+def _variational(
+    density: PosteriorDensity, single: StudentMixture, rng: np.random.Generator
+) -> StudentMixture:
+    """Moved from the mode to the Normal under which the gradient and curvature average out."""
+    x = rng.standard_normal((regression_size(density.space.size), density.space.size))
+    centre, root = Whitened(single.centres[0], single.roots[0], x, -x).onto(density)
+    # Gradients know nothing of walls, and overflow leads them astray.
+    gain = density(centre + x @ root.T) - density(single.centres + x @ single.roots[0].T)
+    better = gain.mean() + np.linalg.slogdet(root)[1] > np.linalg.slogdet(single.roots[0])[1]
+    return replace(single, centres=centre[None], roots=root[None]) if better else single
 
 
 def importance_sample(

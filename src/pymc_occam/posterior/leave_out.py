@@ -14,6 +14,7 @@ from scipy.special import softmax
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.student_mixture import log_sum_exp, systematic_sample
 from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.posterior.affine import Whitened, regression_size
 from pymc_occam.posterior.density import Draws, PosteriorDensity, Values
 from pymc_occam.posterior.importance import adaptive_sample
 from pymc_occam.posterior.pointwise import Pointwise
@@ -26,15 +27,20 @@ _LEAST_WEIGHT = 1e-20
 # So much of the posterior may lie where a unit's score cannot be computed.
 _MOST_LOST = 2e-3
 # The tail of the ratios is examined for so many units, and for any whose ratios vary by this much.
-_EXAMINED, _NOTABLE_VARIANCE = 20, 0.2
-# A unit is refitted past this Pareto k. Ratios that pass still flatter a unit if they vary widely,
-# so past these variances it is refitted by a map, or else by a sample of its own.
-_MOST_PARETO_K, _WORTH_A_MAP, _WORTH_A_SAMPLE = 0.65, 0.5, 2.0
+# Those are also refitted by a map if they can be: with a higher limit, the units that escaped it
+# would be just those whose tail the draws had missed, and they would all be flattered.
+_EXAMINED, _NOTABLE_VARIANCE = 20, 0.25
+# A unit must be refitted past this Pareto k; and past this variance it is worth a new sample.
+_MOST_PARETO_K, _WORTH_A_SAMPLE = 0.65, 2.0
 # The elements that all refits may evaluate, which take about a minute.
 _MOST_WORK = 2e9
-# An affine map: the most coordinates, the least draws that fit it, and its rounds.
-_MOST_MAPPED, _MAP_DRAWS, _MAP_ROUNDS = 150, 400, 6
+# The most coordinates for a map, whose rounds each take an eigendecomposition.
+_MOST_MAPPED = 150
+# It is tried on one draw in so many, if those are enough and leave so small an error in nats.
+_SHARED_AMONG, _LEAST_MAPPED, _SMALL_ERROR = 16, 500, 0.01
 _REFIT_DRAWS = 3000
+# So many draws are moved out, up to so many times as far, to meet the limits that the data set.
+_PROBES, _WIDEST_PROBE = 400, 30
 # Annealing: the particles in each population, and about how often each is evaluated.
 _PARTICLES, _EVALUATIONS = 64, 150
 # An annealed unit whose error is above this has not been refitted.
@@ -146,7 +152,7 @@ class _Refitter:
         """Unless a refit is `needed`, it is made only if the precision is worth its cost."""
         smooth = self.pointwise.members is not None and self.density.terms.has_gradient
         mappable = smooth and self.density.space.size <= _MOST_MAPPED and unit not in self.bounding
-        methods = [self._mapped] if mappable and (needed or variance > _WORTH_A_MAP) else []
+        methods = [self._mapped] if mappable and (needed or variance > _NOTABLE_VARIANCE) else []
         if needed or (self.proposal and not mappable and variance > _WORTH_A_SAMPLE):
             methods.append(self._resampled if self.proposal else self._annealed)
         for method in methods:
@@ -155,18 +161,15 @@ class _Refitter:
         return None
 
     def is_improper_without(self, unit: int, flat: np.ndarray) -> bool:
-        u = self.draws.u[self.draws.resampled(50 + 2 * flat.sum(), self.rng)]
-        return is_improper(self._without(unit), flat, u)
+        return is_improper(self._without(unit), flat, self._some_draws())
 
     def _bounding_units(self) -> set[int]:
         """Those that alone forbid some parameters, which no draw given them can show."""
         likelihood, u = self.density.likelihood, self.draws.u
         if not (likelihood and likelihood.constraints and likelihood.constraints.edges):
             return set()
-        centre = self.draws.weights @ u
-        spread = (
-            centre + (u - centre)[:_MAP_DRAWS] * np.geomspace(1, 30, len(u[:_MAP_DRAWS]))[:, None]
-        )
+        centre, u = self.draws.weights @ u, u[:_PROBES]
+        spread = centre + (u - centre) * np.geomspace(1, _WIDEST_PROBE, len(u))[:, None]
         forbids = self.pointwise.scores(self.density.to_box(spread)) == -np.inf
         return set(np.argmax(forbids[forbids.sum(axis=1) == 1], axis=1).tolist())
 
@@ -182,47 +185,33 @@ class _Refitter:
         return density.with_terms(Values(terms), np.ones((1, 1)))
 
     @cached_property
-    def _whitened(self) -> tuple[np.ndarray, ...]:
-        """A centre, a root, some draws and gradients in those terms, and the regression on them.
+    def _whitened(self) -> Whitened:
+        return Whitened.of(self.density, self._some_draws())
 
-        The mean curvature is the gradients' slope in the draws plus their scatter about it. That
-        is exact for a Normal posterior, where their plain covariance would bias every unit alike.
-        """
-        draws, size = self.draws, self.density.space.size
-        u = draws.u[draws.resampled(max(_MAP_DRAWS, 6 * size), self.rng)]
-        centre, spread = u.mean(axis=0), u.std(axis=0)
-        x, slopes = (u - centre) / spread, np.nan_to_num(self.density.slope(u)[1]) * spread
-        linear = np.linalg.lstsq(x, slopes - slopes.mean(axis=0))[0]
-        scatter = np.cov(slopes - x @ linear, rowvar=False)
-        bends, axes = np.linalg.eigh(scatter - (linear + linear.T) / 2)
-        # Only walls could leave less, since no eigenvalue of a correlation matrix passes its size.
-        lengths = np.maximum(bends, 1 / size) ** -0.5
-        x, root = x @ axes / lengths, spread[:, None] * axes * lengths
-        regression = np.linalg.pinv(np.insert(x, 0, 1.0, axis=1))
-        return centre, root, x, slopes @ axes * lengths, regression
+    def _some_draws(self) -> np.ndarray:
+        return self.draws.u[
+            self.draws.resampled(regression_size(self.density.space.size), self.rng)
+        ]
 
     def _mapped(self, other: PosteriorDensity) -> _Ratio | None:
-        """By the affine map under which the two log-densities' gradients agree, by regression."""
-        draws, size = self.draws, self.density.space.size
-        centre, root, x, slopes, regression = self._whitened
-        shift, matrix = centre, root
-        for _ in range(_MAP_ROUNDS):
-            residuals = other.slope(shift + x @ matrix.T)[1] @ matrix - slopes
-            fitted = regression @ np.nan_to_num(residuals, posinf=0, neginf=0)
-            bends, axes = np.linalg.eigh(np.eye(size) - (fitted[1:] + fitted[1:].T) / 2)
-            bends = np.clip(bends, 0.1, 10)
-            step = axes @ (fitted[0] @ axes / bends)
-            shift, matrix = shift + matrix @ step, matrix @ (axes / np.sqrt(bends)) @ axes.T
-            self.left -= 2 * len(x)
-            if step @ step + np.sum(np.log(bends) ** 2) / 2 < 0.05:
-                break
-        linear = matrix @ np.linalg.inv(root)
-        heights = other(shift + (draws.u - centre) @ linear.T) + np.linalg.slogdet(linear)[1]
-        self.left -= len(heights)
-        if not np.isfinite(heights).any():
-            return None
-        found = _reweighted(draws.weights, heights - draws.heights)
-        return found if found.pareto_k < _MOST_PARETO_K else None
+        """By moving the draws onto the other density."""
+        draws, own, whole = self.draws, self._whitened, len(self.draws.u)
+        shift, root = own.onto(other)
+        linear = root @ np.linalg.inv(own.root)
+        self.left -= 4 * len(own.x)
+        # The ratios now hardly vary, so a share of the draws will often do. Each unit has its own.
+        for count in sorted({min(max(whole // _SHARED_AMONG, _LEAST_MAPPED), whole), whole}):
+            some = draws.where(i := self.rng.choice(whole, count, replace=False))
+            heights = other(shift + (some.u - own.centre) @ linear.T) + np.linalg.slogdet(linear)[1]
+            self.left -= count
+            if not np.isfinite(heights).any():
+                return None
+            found = _reweighted(some.weights / some.weights.sum(), heights - some.heights)
+            if found.pareto_k < _MOST_PARETO_K and (
+                count == whole or np.linalg.norm(found.influence) < _SMALL_ERROR
+            ):
+                return found._replace(influence=np.bincount(i, found.influence, whole))
+        return None
 
     def _resampled(self, other: PosteriorDensity) -> _Ratio | None:
         """By an importance sample of its own."""
