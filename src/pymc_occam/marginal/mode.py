@@ -88,13 +88,14 @@ class Gaussian:
         return np.where(self.factor.definite[:, None], values, np.nan)
 
 
-def find_mode(integrand: Integrand, start: np.ndarray | None = None) -> Gaussian:
+def find_mode(
+    integrand: Integrand, start: np.ndarray | None = None, last_step: float = _LAST_STEP
+) -> Gaussian:
     """Laplace's approximation, by Newton's method from `start`, or else from zero."""
     x = np.zeros((len(integrand.theta), 1, integrand.model.size))
     if not integrand.model.quadratic:
-        if start is not None and not np.isnan((found := climb(integrand, x + start)).mean).any():
-            return found
-        return climb(integrand, x)
+        found = None if start is None else climb(integrand, x + start, last_step)
+        return found if found and not np.isnan(found.mean).any() else climb(integrand, x, last_step)
     norms = np.maximum(integrand.design.norms[:, None], 1e-200)
     level = integrand.log_sites(centre := np.zeros(norms.shape))
     curvature = _differences(integrand, centre, level, _LONG_STEP * np.sqrt(norms))[1]
@@ -105,7 +106,7 @@ def find_mode(integrand: Integrand, start: np.ndarray | None = None) -> Gaussian
     return Gaussian(integrand, Expansion(x, *_differences(integrand, centre, level, steps)))
 
 
-def climb(integrand: Integrand, x: np.ndarray) -> Gaussian:
+def climb(integrand: Integrand, x: np.ndarray, last_step: float = _LAST_STEP) -> Gaussian:
     """Newton's method with a line search for each component. Members that fail end as NaN."""
     model, norms = integrand.model, np.maximum(integrand.design.norms[:, None], 1e-200)
     (height, centre, level), steps = _heights(integrand, x), _STEP * np.sqrt(norms)
@@ -120,7 +121,7 @@ def climb(integrand: Integrand, x: np.ndarray) -> Gaussian:
             continue
         found, steps = Gaussian(integrand, Expansion(x, slope, curvature)), wanted
         promise = found.decrement
-        doubtful = promise > _LAST_STEP**2 + 1e-12 * np.abs(height)
+        doubtful = promise > last_step**2 + 1e-12 * np.abs(height)
         if not (unsettled := doubtful.any(axis=1)).any():
             return found
         length, before = np.ones(promise.shape), height

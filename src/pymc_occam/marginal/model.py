@@ -189,11 +189,15 @@ class Integrand:
 
     def log_sites(self, predictors: np.ndarray) -> np.ndarray:
         """(batch, points, sites)."""
-        sites = self.model.sites
+        return self.by_site(self.terms(predictors))
+
+    def terms(self, predictors: np.ndarray) -> np.ndarray:
+        """(batch, points, terms), each counted once."""
         parts = [self.model.terms(*arguments) for _, arguments in self._chunks(predictors)]
-        values = (np.concatenate(parts) if parts[1:] else parts[0]).reshape(
-            *predictors.shape[:2], -1
-        )
+        return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(*predictors.shape[:2], -1)
+
+    def by_site(self, values: np.ndarray) -> np.ndarray:
+        sites = self.model.sites
         if self._counted:
             counted = values * self._counts
             finite = np.isfinite(counted.sum())

@@ -53,7 +53,7 @@ class Tilted:
         variances = integrand.design.variances(normal.factor.covariance)
         # Predictors may be constant, or depend on one another.
         floor = 1e-10 * np.einsum("biis->bis", variances) + 1e-200
-        self.root, self.whitener = _cholesky(variances, floor)
+        self.root, self.whitener = site_cholesky(variances, floor)
         self.predictors = normal.centre + np.einsum("pj,bijs->bpis", self.nodes, self.root)
         self._powers = np.hstack(
             [self.nodes, np.einsum("pi,pj->pij", *[self.nodes] * 2).reshape(len(self.nodes), -1)]
@@ -79,7 +79,7 @@ class Tilted:
         second = moments[:, depth:].reshape(self.root.shape)
         # Nodes that lie far from the mass understate its spread.
         doubt = np.clip(np.sum(mean**2, axis=1) - 1, 0.0, 1.0)[:, None, None] * identity / 2
-        whitener = _cholesky(second - mean[:, None] * mean[:, :, None] + doubt, _LEAST_SHARE)[1]
+        whitener = site_cholesky(second - mean[:, None] * mean[:, :, None] + doubt, _LEAST_SHARE)[1]
         precision = np.einsum("bkis,bkjs->bijs", whitener, whitener)
         return np.einsum("bijs,bjs->bis", precision, mean), precision - identity
 
@@ -228,7 +228,7 @@ class Propagation(Integrator):
         if weights is None:
             return values, None
         variances = integrand.design.variances(normal.factor.covariance)
-        root = _cholesky(variances, 1e-14 * np.einsum("biis->bis", variances) + 1e-200)[0]
+        root = site_cholesky(variances, 1e-14 * np.einsum("biis->bis", variances) + 1e-200)[0]
         # These points have the right mean and covariance, which is all that a quadratic sees.
         offsets = np.sqrt(self.axes) * root.swapaxes(1, 2)
         predictors = normal.centre + np.concatenate([offsets, -offsets], axis=1)
@@ -313,7 +313,7 @@ def _sandwich(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
     return np.einsum("bkis,bkjs->bijs", outer, np.einsum("bkls,bljs->bkjs", inner, outer))
 
 
-def _cholesky(matrices: np.ndarray, floor: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+def site_cholesky(matrices: np.ndarray, floor: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
     """Each site's lower factor, with no pivot below the floor, and its inverse."""
     depth, root, inverse = matrices.shape[1], np.zeros(matrices.shape), np.zeros(matrices.shape)
     floor = np.broadcast_to(floor, matrices[:, 0].shape)
