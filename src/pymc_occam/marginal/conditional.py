@@ -6,19 +6,22 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
+from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.sparse import sum_by
 from pymc_occam.core.student_mixture import log_sum_exp
 from pymc_occam.marginal.integrator import Integrator, WarmStart, product
-from pymc_occam.marginal.mode import Gaussian
-from pymc_occam.marginal.propagation import Propagation
-from pymc_occam.marginal.propagation import _cholesky as site_cholesky
+from pymc_occam.marginal.mode import Gaussian, find_mode
+from pymc_occam.marginal.model import Integrand
+from pymc_occam.marginal.propagation import Propagation, site_cholesky
 
-# Metropolis steps for a draw. Each moves a random part of the way to an independent proposal.
-_STEPS = 16
+# Metropolis steps for a batch: the least, and the most, which the first batch has. They are cut
+# while a batch's end is correlated with its start by less than the last number.
+_LEAST_STEPS, _MOST_STEPS, _FORGOTTEN = 2, 16, 0.05
 # By the number of predictors in a site, the nodes along each. More are needed for a huge spread.
 CAVITY_NODES = {1: 9, 2: 7, 3: 5}
-# The sweeps of expectation propagation stop at this move, in standard deviations.
-_PRECISION = 3e-3
+# In standard deviations, the last move: of expectation propagation; and of Newton's method, whose
+# result here only places proposals and nodes.
+_PRECISION, _LAST_STEP = 3e-3, 0.6
 
 
 def with_counts(integrator: Integrator, counts: np.ndarray) -> Integrator:
@@ -32,31 +35,56 @@ def with_counts(integrator: Integrator, counts: np.ndarray) -> Integrator:
 def draw_effects(integrator: Integrator, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The standardised effects given the data, one draw for each point.
 
-    Unless the sites are quadratic, a draw from the Normal approximation is corrected by
-    preconditioned Crank-Nicolson steps, which each component accepts or rejects by itself.
+    Unless the sites are quadratic, the Normal approximation is corrected by Metropolis steps. In
+    its whitened coordinates the target is much the same at all points, so each batch goes on from
+    where the last one ended, and the chains need to reach the tails only once.
     """
-    normal, _ = _approximation(integrator, theta, isinstance(integrator, Propagation))
-    integrand, model, (_, slope, curvature) = normal.integrand, integrator.model, normal.expansion
+    model, steps, z = integrator.model, _MOST_STEPS, np.empty((len(theta), integrator.model.size))
+    parts = chunks(len(theta), model.width, 4 * IN_CACHE)
+    noise = rng.standard_normal((parts[0].stop, 1, model.size))
+    for part in parts:
+        normal, _ = _approximation(integrator, theta[part], isinstance(integrator, Propagation))
+        before = noise[: len(normal.mean)]
+        if model.quadratic:
+            noise = rng.standard_normal(before.shape)
+        else:
+            noise = _metropolis(normal, before, steps, rng)
+            steps += -1 if np.vdot(noise, before) < _FORGOTTEN * noise.size else 1
+            steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS)
+        effects = normal.mean + normal.factor.colour(noise)
+        z[part] = normal.integrand.contrasts(effects)[:, 0, : model.size]
+    return z
 
-    def proposal() -> np.ndarray:
-        return normal.factor.colour(rng.standard_normal(normal.mean.shape))
 
-    def log_ratio(move: np.ndarray) -> np.ndarray:
-        shift = integrand.design.times(move)
-        quadratic = np.sum(shift * (slope - np.sum(curvature * shift, axis=2)[:, None] / 2), axis=2)
-        excess = integrand.log_sites(normal.centre + shift) - quadratic
+def _metropolis(
+    normal: Gaussian, noise: np.ndarray, steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """An independent proposal, then preconditioned Crank-Nicolson ones of random length.
+
+    Each component accepts or rejects them by itself.
+    """
+    integrand, model = normal.integrand, normal.integrand.model
+
+    def log_ratio(noise: np.ndarray) -> np.ndarray:
+        shift = integrand.design.times(normal.factor.colour(noise))
+        excess = integrand.log_sites(normal.centre + shift) - _quadratic(normal, shift)
         return np.fmax(sum_by(model.of_site, excess[:, 0], model.components), -np.inf)
 
-    move = proposal()
-    height = np.zeros(0) if model.quadratic else log_ratio(move)
-    for _ in range(0 if model.quadratic else _STEPS):
-        angle = rng.uniform(0, np.pi / 2, (len(theta), 1, 1))
-        trial = move * np.cos(angle) + proposal() * np.sin(angle)
+    height = log_ratio(noise)
+    for step in range(steps):
+        angle = rng.uniform(0, np.pi / 2, (len(noise), 1, 1)) if step else np.pi / 2
+        trial = noise * np.cos(angle) + rng.standard_normal(noise.shape) * np.sin(angle)
         found = log_ratio(trial)
         accepted = found - height > -rng.exponential(size=found.shape)
-        move = np.where(accepted.take(model.of_effect, axis=1)[:, None], trial, move)
+        noise = np.where(accepted.take(model.of_effect, axis=1)[:, None], trial, noise)
         height = np.where(accepted, found, height)
-    return normal.z + integrand.contrasts(move)[:, 0, : model.size]
+    return noise
+
+
+def _quadratic(normal: Gaussian, shift: np.ndarray) -> np.ndarray:
+    """What stands for each log-site, (batch, points, sites), at these moves from the mean."""
+    _, slope, curvature = normal.expansion
+    return np.sum(shift * (slope - np.einsum("bijs,bpjs->bpis", curvature, shift) / 2), axis=2)
 
 
 def cavity_scores(
@@ -70,24 +98,27 @@ def cavity_scores(
     """
     model, depth = integrator.model, integrator.model.sites.depth
     normal, settled = _approximation(integrator, theta, bool(np.bincount(model.of_site).max() > 1))
-    integrand, (_, slope, curvature) = normal.integrand, normal.expansion
-    nodes, log_weights = product(_site_rule(integrator).rule, depth)
+    integrand, (nodes, log_weights) = normal.integrand, product(_site_rule(integrator).rule, depth)
     variances = integrand.design.variances(normal.factor.covariance)
     root = site_cholesky(variances, 1e-10 * np.einsum("biis->bis", variances) + 1e-200)[0]
     shift = np.einsum("pj,bijs->bpis", nodes, root)
-    parts = [model.terms(*x) for _, x in integrand._chunks(normal.centre + shift)]
-    terms = np.concatenate(parts).reshape(*shift.shape[:2], -1)
-    flat = terms.reshape(-1, terms.shape[2])[:, : members.shape[1]]
+    terms = integrand.terms(normal.centre + shift)
     # The log-integrand without each unit, against a standard Normal in the site's own coordinates.
-    without = -(members @ flat.T).T.reshape(*terms.shape[:2], -1)
+    without = by_unit(-members, terms)
     if not model.quadratic:
-        bent = np.einsum("bijs,bpjs->bpis", curvature, shift)
-        excess = sum_by(model.sites.of_term, terms * integrand._counts, model.sites.count)
-        excess -= np.sum(shift * (slope - bent / 2), axis=2)
+        excess = integrand.by_site(terms) - _quadratic(normal, shift)
         excess -= log_sum_exp(excess + log_weights[:, None], axis=1)[:, None]
         without += excess.take(sites, axis=2)
     scores = -_log_normal_mean(without, nodes, log_weights, model.quadratic)
     return np.where(settled[:, None], scores, np.nan)
+
+
+def by_unit(members: csr_array, terms: np.ndarray) -> np.ndarray:
+    """The terms, along their last axis, summed into units."""
+    if (np.diff(members.indptr) == 1).all():
+        return terms.take(members.indices, axis=-1) * members.data
+    flat = terms.reshape(-1, terms.shape[-1])[:, : members.shape[1]]
+    return np.ascontiguousarray((members @ flat.T).T).reshape(*terms.shape[:-1], -1)
 
 
 def _site_rule(integrator: Integrator) -> Propagation:
@@ -105,7 +136,9 @@ def _approximation(
     if propagate and not integrator.model.quadratic:
         tilted, settled = _site_rule(integrator).solve(theta, None, _PRECISION)
         return tilted.normal, settled & (tilted.change < 10 * _PRECISION)
-    return integrator.mode(theta), np.ones(len(theta), dtype=bool)
+    start = integrator.start.expansion
+    mode = find_mode(Integrand(integrator.model, theta), start and start.x, _LAST_STEP)
+    return mode, np.ones(len(theta), dtype=bool)
 
 
 def _log_normal_mean(
@@ -130,5 +163,6 @@ def _log_normal_mean(
     if quadratic:
         return closed
     fitted = powers @ np.concatenate([level, linear, square / 2], axis=1)
-    by_nodes, of_fitted = (log_sum_exp(x + log_weights[:, None], axis=1) for x in (logs, fitted))
-    return by_nodes + np.where(np.isfinite(closed), closed - of_fitted, 0.0)
+    top = logs.max(axis=1, keepdims=True)
+    by_nodes, of_fitted = (np.log(weights @ np.exp(x - top)) for x in (logs, fitted))
+    return by_nodes + np.where(np.isfinite(closed - of_fitted), closed - of_fitted, top[:, 0])

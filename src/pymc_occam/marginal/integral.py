@@ -296,13 +296,13 @@ class Integral(Likelihood):
         self, theta: np.ndarray, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """The points of the joint likelihood with the effects at their modes, or else drawn."""
-        roots, z = self.joint.root(theta), np.empty((len(theta), self.joint.size))
-        rule = self.integrator
+        roots, rule = self.joint.root(theta), self.integrator
         # No rule's nodes are needed, so more points fit in a block.
-        for part in chunks(len(theta), rule.model.width, 4 * IN_CACHE):
-            with np.errstate(all="ignore"):
-                z[part] = draw_effects(rule, roots[part], rng) if rng else rule.mode(roots[part]).z
-        return self.joint.at(theta, z)
+        parts = chunks(len(theta), rule.model.width, 4 * IN_CACHE)
+        with np.errstate(all="ignore"):
+            if rng:
+                return self.joint.at(theta, draw_effects(rule, roots, rng))
+            return self.joint.at(theta, np.vstack([rule.mode(roots[part]).z for part in parts]))
 
 
 def _truncated(slopes: np.ndarray, resolution: float) -> np.ndarray:

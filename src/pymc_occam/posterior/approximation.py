@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
+from pymc_occam.core.student_mixture import systematic_sample
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal.conditional import with_counts
 from pymc_occam.marginal.integral import Integral, group_rows
@@ -140,7 +141,7 @@ class Approximation:
 
     def by_tempering(self, rng: np.random.Generator) -> bool:
         self.draws, self.method = temper(self.density, _TEMPERED_DRAWS, rng), TEMPERING
-        self._refine(self.draws.u[self.draws.resampled(_PROBES, rng)], reweigh=True)
+        self._refine(self.draws.equally_weighted(_PROBES, rng), reweigh=True)
         return not self.draws.fault
 
     def by_chains(
@@ -157,7 +158,7 @@ class Approximation:
     def leave_out(self, rng: np.random.Generator) -> UnitScores:
         flat = improper_coordinates(self.density.prior)
         if flat.any():
-            u = self.draws.u[self.draws.resampled(50 + 2 * flat.sum(), rng)]
+            u = self.draws.equally_weighted(50 + 2 * flat.sum(), rng)
             if is_improper(self.density, flat, u):
                 self.improper, flat = self.density.prior.space.describe(flat), np.zeros_like(flat)
 
@@ -180,7 +181,9 @@ class Approximation:
         total = self._precisely(mass, EVIDENCE_MCSE, rng)
         prior = log_prior_mass(self.density.prior, (self.mcse or EVIDENCE_MCSE) / 2, rng)
         value = total.value - prior.value + self.rows.observed.offsets.sum()
-        chosen, times = np.unique(self.draws.resampled(_AVERAGED, rng), return_counts=True)
+        chosen, times = np.unique(
+            systematic_sample(self.draws.weights, _AVERAGED, rng), return_counts=True
+        )
         theta, likelihood = self.density.to_box(self.draws.u[chosen]), self.likelihood
         terms = sum(times[x] @ likelihood.terms(theta[x]) for x in likelihood.chunks(len(theta)))
         return Evidence(
@@ -191,18 +194,14 @@ class Approximation:
         )
 
     def parameters(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Equally weighted draws of the coordinates of `likelihood`."""
-        draws = self.draws
-        most = max(_DEFAULT_WORK / 5 / self.density.cost, count / 4)
-        needed = min(len(draws.u) * count / draws.effective_size, most)
-        if draws.proposal and needed > len(draws.u):
-            draws = importance_sample(self.density, draws.proposal, int(needed), rng)
-        return self.density.to_box(draws.u[draws.resampled(count, rng)])
-
-    def points(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Equally weighted draws of the coordinates of `rows`, latent ones included."""
-        theta, likelihood = self.parameters(count, rng), self.likelihood
-        return likelihood.given_the_data(theta, rng) if isinstance(likelihood, Integral) else theta
+        """Equally weighted draws of the coordinates of `likelihood`, with few repeats if cheap."""
+        draws, most = self.draws, max(_DEFAULT_WORK / 5 / self.density.cost, count / 4)
+        needed, u = min(len(draws.u) * count / draws.effective_size, most), draws.u[:0]
+        if draws.proposal and (lacking := needed - len(draws.u)) > len(draws.u) / 2:
+            more = importance_sample(self.density, draws.proposal, lacking, rng)
+            u = more.equally_weighted(int(count * lacking / needed), rng)
+        u = np.vstack([u, draws.equally_weighted(count - len(u), rng)])
+        return self.density.to_box(rng.permutation(u))
 
     @property
     def _is_integral(self) -> bool:

@@ -80,9 +80,9 @@ class Draws(NamedTuple):
         )
         return self._replace(u=u, weights=weights, heights=heights, batches=batches)
 
-    def resampled(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The positions of equally weighted points, in random order."""
-        return rng.permutation(systematic_sample(self.weights, count, rng))
+    def equally_weighted(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """So many of the points, resampled, in random order."""
+        return self.u[rng.permutation(systematic_sample(self.weights, count, rng))]
 
 
 class PosteriorDensity(Problem):

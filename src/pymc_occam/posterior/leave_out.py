@@ -5,7 +5,8 @@ Reweighting the draws gives that, unless the unit is influential. It is then ref
 are moved by an affine map onto the posterior without it; or failing that, new ones are made.
 """
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -150,9 +151,10 @@ class _Refitter:
 
     def __call__(self, unit: int, needed: bool, variance: float) -> _Ratio | None:
         """Unless a refit is `needed`, it is made only if the precision is worth its cost."""
-        smooth = self.pointwise.members is not None and self.density.terms.has_gradient
-        mappable = smooth and self.density.space.size <= _MOST_MAPPED and unit not in self.bounding
-        methods = [self._mapped] if mappable and (needed or variance > _NOTABLE_VARIANCE) else []
+        if not (needed or variance > _NOTABLE_VARIANCE):
+            return None
+        mappable = unit not in self.bounding and self._is_smooth
+        methods: list[Callable] = [partial(self._mapped, variance)] if mappable else []
         if needed or (self.proposal and not mappable and variance > _WORTH_A_SAMPLE):
             methods.append(self._resampled if self.proposal else self._annealed)
         for method in methods:
@@ -185,16 +187,22 @@ class _Refitter:
         return density.with_terms(Values(terms), np.ones((1, 1)))
 
     @cached_property
+    def _is_smooth(self) -> bool:
+        """Whether maps can be used. Draws that are moved from a wall would leave a gap at it."""
+        density, u = self.density, self._some_draws()
+        if self.pointwise.members is None or density.prior.discrete or u.shape[1] > _MOST_MAPPED:
+            return False
+        return density.terms.has_gradient and np.isfinite(density(2 * u - u.mean(axis=0))).all()
+
+    @cached_property
     def _whitened(self) -> Whitened:
         return Whitened.of(self.density, self._some_draws())
 
     def _some_draws(self) -> np.ndarray:
-        return self.draws.u[
-            self.draws.resampled(regression_size(self.density.space.size), self.rng)
-        ]
+        return self.draws.equally_weighted(regression_size(self.density.space.size), self.rng)
 
-    def _mapped(self, other: PosteriorDensity) -> _Ratio | None:
-        """By moving the draws onto the other density."""
+    def _mapped(self, variance: float, other: PosteriorDensity) -> _Ratio | None:
+        """By moving the draws onto the other density, if that halves the ratios' `variance`."""
         draws, own, whole = self.draws, self._whitened, len(self.draws.u)
         shift, root = own.onto(other)
         linear = root @ np.linalg.inv(own.root)
@@ -204,12 +212,11 @@ class _Refitter:
             some = draws.where(i := self.rng.choice(whole, count, replace=False))
             heights = other(shift + (some.u - own.centre) @ linear.T) + np.linalg.slogdet(linear)[1]
             self.left -= count
-            if not np.isfinite(heights).any():
-                return None
-            found = _reweighted(some.weights / some.weights.sum(), heights - some.heights)
-            if found.pareto_k < _MOST_PARETO_K and (
-                count == whole or np.linalg.norm(found.influence) < _SMALL_ERROR
-            ):
+            weights = some.weights / some.weights.sum()
+            found = _reweighted(weights, heights - some.heights)
+            error = np.linalg.norm(found.influence)
+            passes = found.pareto_k < _MOST_PARETO_K and error**2 < variance / 2 * weights @ weights
+            if passes and (count == whole or error < _SMALL_ERROR):
                 return found._replace(influence=np.bincount(i, found.influence, whole))
         return None
 

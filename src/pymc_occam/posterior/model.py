@@ -123,7 +123,9 @@ class Posterior:
         if self.chains is not None:
             return self.chains
         own = self.approximation
-        return layout.datatree(own.rows, own.points(CHAINS * DRAWS, rng), CHAINS, rng, own.method)
+        return layout.datatree(
+            own.likelihood, own.parameters(CHAINS * DRAWS, rng), CHAINS, rng, own.method
+        )
 
 
 class ModelReader:

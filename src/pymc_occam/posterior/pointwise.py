@@ -17,7 +17,7 @@ from pymc_occam.core.observed import ObservedData
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families import family_of, parameters_of
 from pymc_occam.graph.numeric.program import Program
-from pymc_occam.marginal.conditional import CAVITY_NODES, cavity_scores, with_counts
+from pymc_occam.marginal.conditional import CAVITY_NODES, by_unit, cavity_scores, with_counts
 from pymc_occam.marginal.integral import Integral
 from pymc_occam.marginal.integrator import Integrator
 from pymc_occam.marginal.sites import colour
@@ -101,7 +101,7 @@ def is_one_normal(rows: GraphLikelihood) -> bool:
 
 
 def _summed(likelihood: Likelihood, members: csr_array, theta: np.ndarray) -> np.ndarray:
-    return (members @ likelihood.terms(theta).T).T
+    return by_unit(members, likelihood.terms(theta))
 
 
 def _incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
@@ -118,7 +118,7 @@ def _by_ratios(
     """The integral with each unit over that without it. Units of one colour share no component."""
     full, scores = whole.integrate(theta)[0], np.empty((len(theta), len(colours)))
     for i, part in enumerate(parts):
-        scores[:, colours == i] = (touched[colours == i] @ (full - part.integrate(theta)[0]).T).T
+        scores[:, colours == i] = by_unit(touched[colours == i], full - part.integrate(theta)[0])
     return scores
 
 

@@ -12,6 +12,7 @@ from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import FRAME_ROWS
 from pymc_occam.graph import internals
 from pymc_occam.graph.internals import BaseModel
+from pymc_occam.marginal.integral import Integral
 
 # A Deterministic with more numbers than this is left out; PyMC computes it again when it is needed.
 _MOST_NUMBERS = 20_000_000
@@ -62,6 +63,9 @@ class TraceLayout:
             if v.name in self.free
             or (FRAME_ROWS not in v.dims and len(theta) * np.prod(v.shape) <= _MOST_NUMBERS)
         ]
+        if isinstance(likelihood, Integral):
+            # The chains that draw the effects run through all the points.
+            theta, likelihood = likelihood.given_the_data(theta, rng), likelihood.joint.likelihood
         posterior = as_dataset(likelihood, variables, theta, chains, rng)
         # A variable that the likelihood does not use is left for PyMC to draw from its prior.
         posterior = posterior.drop_vars([x for x in posterior if posterior[x].isnull().all()])
