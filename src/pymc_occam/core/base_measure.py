@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 MAX_LISTED_ATOMS = 1_000_000
 # The sample that stands for a simulated measure: its cdf has a standard error below 0.001.
 SIMULATED_POINTS = 2**18
+# A tail with less mass than this is lost to rounding in any sum.
+_NEGLIGIBLE_MASS = 1e-18
 
 
 class Atoms(NamedTuple):
@@ -77,6 +79,19 @@ class BaseMeasure(ABC):
     def atoms(self) -> Atoms | None:
         """The whole measure, if it is finite and known exactly."""
         return None
+
+    def likely_atoms(self, most: int) -> Atoms | None:
+        """`atoms`; or for counts, those that hold all the mass that matters, if `most` do."""
+        if self.atoms is not None or not self.discrete or self.shape:
+            return self.atoms
+        mass = max(_NEGLIGIBLE_MASS, self.resolution)
+        first, last = float(self.quantile(mass)), float(self.upper_quantile(mass))
+        if not last - first < most:
+            return None
+        edges = np.arange(first - 1, last + 1)
+        below, above = self.cdf(edges), self.survival(edges)
+        masses = np.where(below[1:] < 0.5, np.diff(below), -np.diff(above))
+        return Atoms(edges[1:][masses > 0], masses[masses > 0] / masses.sum())
 
     def quantile(self, q: ArrayLike) -> np.ndarray:
         """Give the least x with P(X <= x) >= q."""

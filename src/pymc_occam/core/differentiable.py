@@ -78,6 +78,10 @@ class InequalityConstraints:
     edges: tuple[str, ...] = ()
     declared: tuple[str, ...] = ()
 
+    def are_broken(self, theta: np.ndarray) -> bool:
+        """Whether any of the points breaks one by more than rounding error."""
+        return bool((self.slack(theta) < -1e-9).any())
+
 
 def sketch_jacobian(
     function: Differentiable,

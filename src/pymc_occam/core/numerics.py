@@ -1,4 +1,4 @@
-"""The precision of a float, and the size of a block of work."""
+"""The precision of a float, the size of a block of work, and linear algebra free of units."""
 
 import numpy as np
 
@@ -19,3 +19,19 @@ def chunks(count: int, each: int, budget: int = IN_CACHE) -> list[slice]:
     """Slices that cut `count` items of `each` elements into blocks within the budget."""
     step = chunk_size(each, budget)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def unit_length(matrix: np.ndarray, axis: int) -> np.ndarray:
+    """With each vector along the axis scaled to a length of one, unless it is zero."""
+    return matrix / (np.linalg.norm(matrix, axis=axis, keepdims=True) + 1e-300)
+
+
+def scaled_eigenvectors(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues of symmetric matrices scaled to a unit diagonal, and vectors in their units.
+
+    The vectors over the roots of the values are a root of the inverse.
+    """
+    scales = np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))[..., None]
+    scales = np.where(scales > 0, scales, 1.0)
+    values, vectors = np.linalg.eigh(matrices / scales / scales.mT)
+    return values, vectors / scales

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_occam.core.numerics import unit_length
+
 
 class ScaleCoordinate(NamedTuple):
     """The factor is this coordinate, or with `exponential` its exponential, to the `power`."""
@@ -47,7 +49,7 @@ class NormalRegression:
     def basis(self) -> np.ndarray:
         """Orthonormal columns that span the design, once each row is divided by its scale."""
         x = self.design * (self.counted / self.scales)[:, None]
-        vectors, values, _ = np.linalg.svd(x / (np.linalg.norm(x, axis=0) + 1e-300), False)
+        vectors, values, _ = np.linalg.svd(unit_length(x, 0), full_matrices=False)
         return vectors[:, values > 1e-11]
 
     def standardised(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

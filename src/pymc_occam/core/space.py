@@ -89,6 +89,11 @@ class ParameterSpace:
         """Mask of the coordinates of simplexes and the like, whose faces are no prior's bounds."""
         return np.isin(self.labels, [v.name for v in self.variables if v.shape])
 
+    def subspace(self, own: np.ndarray) -> "ParameterSpace":
+        """The box of some coordinates, with nothing else."""
+        labels = tuple(self.labels[i] for i in own)
+        return ParameterSpace(self.lower[own], self.upper[own], self.start[own], labels)
+
     def generic_points(self, spreads: ArrayLike, rng: np.random.Generator) -> np.ndarray:
         """Random points about the start, at which no coordinate has a special value such as zero.
 

@@ -22,6 +22,11 @@ class LinearPredictor:
     offset: np.ndarray
     link: Literal["identity", "exp", "reciprocal"] = "identity"
 
+    def linked(self, values: np.ndarray) -> np.ndarray:
+        link = {"identity": np.positive, "exp": np.exp, "reciprocal": np.reciprocal}[self.link]
+        with np.errstate(all="ignore"):
+            return link(values)
+
 
 @dataclass(frozen=True, eq=False)
 class MultinomialTable:

@@ -130,3 +130,10 @@ class UnconstrainingTransform:
     def inside(self, z: np.ndarray) -> np.ndarray:
         """Points of the box at which to start an ascent: on a face, it might stop falsely."""
         return self.to_box(np.where(self.interval, np.clip(z, -3.5, 3.5), z))
+
+
+def spread_over_box(space: ParameterSpace, count: int) -> np.ndarray:
+    """Fixed points that reach far from the start, and near to every face."""
+    transform = UnconstrainingTransform(space)
+    z = 3 * np.random.default_rng(0).standard_normal((count, space.size))
+    return transform.inside(z + transform.from_box(space.start))

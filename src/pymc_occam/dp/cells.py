@@ -228,14 +228,8 @@ def _counted(points: np.ndarray) -> Cells:
 
 def listed(base: BaseMeasure) -> Atoms:
     """List the atoms of a base, leaving out tails too thin to change a sum."""
-    if base.atoms is not None:
-        return base.atoms
-    if base.discrete and not base.shape:
-        lower, upper = float(base.quantile(1e-16)), float(base.upper_quantile(1e-16))
-        if upper - lower < MAX_LISTED_ATOMS:
-            values = np.arange(lower, upper + 1)
-            masses = np.diff(base.cdf(values), prepend=0)
-            return Atoms(values[masses > 0], masses[masses > 0])
+    if atoms := base.likely_atoms(MAX_LISTED_ATOMS):
+        return atoms
     raise ValueError(
         f"Information is measured over categories, but those of the base {base!r} cannot be "
         "listed. Give as base a mapping from each category, or tuple of them, to its probability."

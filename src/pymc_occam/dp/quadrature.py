@@ -16,7 +16,7 @@ _REPLICATES = 8
 _MIN_POINTS, _SMOOTH_POINTS, _MAX_POINTS = 32, (64, 256), 4096
 # Counts are summed over if this many at most hold all but a mass that is lost to rounding. The
 # first number is allowed whatever the budget.
-_SUMMED_COUNTS, _NEGLIGIBLE_MASS = (200, 100_000), 1e-18
+_SUMMED_COUNTS = (200, 100_000)
 # How far into a tail the nodes reach, and the largest count that is safe as a 64-bit integer.
 _LEAST_TAIL_MASS, _LARGEST_COUNT = 1e-60, 2.0**62
 
@@ -77,7 +77,7 @@ def make_nodes(base: BaseMeasure, layout: UnitLayout, budget: int | None = None)
     units = len(layout.shares)
     distinct_units = 1 if layout.exchangeable else units
     each = min(budget or _NODE_BUDGET, _NODE_BUDGET) // distinct_units
-    atoms = base.atoms or _likely_counts(base, int(np.clip(each, *_SUMMED_COUNTS)))
+    atoms = base.likely_atoms(int(np.clip(each, *_SUMMED_COUNTS))) if base.exact else base.atoms
     if atoms is not None and not (budget and len(atoms[1]) > max(each, _REPLICATES)):
         if len(atoms[1]) * distinct_units > _MAX_NODES:
             raise UnsupportedModelError(
@@ -118,20 +118,6 @@ def tail_points(base: BaseMeasure) -> tuple[np.ndarray, np.ndarray]:
 
 def _least_tail(base: BaseMeasure) -> float:
     return max(_LEAST_TAIL_MASS, base.resolution)
-
-
-def _likely_counts(base: BaseMeasure, limit: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The atoms of a measure on counts, if few hold all the mass that matters."""
-    if not (base.discrete and base.exact) or base.shape:
-        return None
-    mass = max(_NEGLIGIBLE_MASS, base.resolution)
-    first, last = float(base.quantile(mass)), float(base.upper_quantile(mass))
-    if not last - first < limit:
-        return None
-    edges = np.arange(first - 1, last + 1)
-    below, above = base.cdf(edges), base.survival(edges)
-    masses = np.where(below[1:] < 0.5, np.diff(below), -np.diff(above))
-    return edges[1:][masses > 0], masses[masses > 0] / masses.sum()
 
 
 def _tanh_sinh(

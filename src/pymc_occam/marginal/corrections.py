@@ -14,7 +14,7 @@ from numpy.polynomial.hermite_e import hermevander
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import depth_first_order
 
-from pymc_occam.core.numerics import IN_MEMORY, chunks
+from pymc_occam.core.numerics import IN_MEMORY, chunks, unit_length
 from pymc_occam.core.observed import Data
 from pymc_occam.core.sparse import ranks_within, sum_by
 from pymc_occam.marginal.propagation import Propagation, Tilted
@@ -180,7 +180,7 @@ def _by_pairs(tilted: Tilted, columns: int) -> tuple[Correction, float]:
             features += [
                 moment[0] * (row - moment[0]) for moment, row in zip(moments, linear, strict=False)
             ]
-        known = np.transpose(features) / (np.linalg.norm(features, axis=1) + 1e-300)
+        known = unit_length(np.transpose(features), 0)
         fitted = known @ np.linalg.lstsq(known[sampled], sums[:, sampled].T)[0]
         misses = (sums - fitted.T)[:, sampled].sum(axis=0)
         sums[:, ~sampled] = fitted[~sampled].T

@@ -52,7 +52,9 @@ def gaussian_luckiness(outcomes: list[Rows], prior_scales: np.ndarray) -> float 
     mean, scale = part.forms
     if mean.link != "identity" or scale.matrix.any():
         return None
-    design = np.vstack([mean.matrix / _linked(scale, 0.0)[:, None], np.diag(1 / prior_scales)])
+    design = np.vstack(
+        [mean.matrix / scale.linked(scale.offset)[:, None], np.diag(1 / prior_scales)]
+    )
     heights = np.abs(np.diagonal(np.linalg.qr(design, mode="r"))) / np.sqrt(2 * np.pi)
     return float(np.log(heights).sum())
 
@@ -82,9 +84,8 @@ def _group(part: _RowGroup, space: ParameterSpace) -> float | None:
         return _poisson(*np.sort(ends.sum(axis=1)))
     if varying != [family.scale]:
         return None
-    shape = (
-        n / family.power if family.shape is None else _linked(part.forms[family.shape], 0.0).sum()
-    )
+    shapes = None if family.shape is None else part.forms[family.shape]
+    shape = shapes.linked(shapes.offset).sum() if shapes else n / family.power
     return float(np.log(_scale_family(shape, family.power * np.ptp(np.log(ends[:, 0])))))
 
 
@@ -94,7 +95,8 @@ def _normal(mean: LinearPredictor, scale: LinearPredictor, space: ParameterSpace
     The data whose best mean is at a bound contribute as much as a family with a known mean.
     """
     n, moving = len(mean.offset), np.flatnonzero(mean.matrix.any(axis=0))
-    ends = _proportional(scale, space) if scale.matrix.any() else _linked(scale, np.zeros((2, 1)))
+    fixed = np.tile(scale.linked(scale.offset), (2, 1))
+    ends = _proportional(scale, space) if scale.matrix.any() else fixed
     if ends is None or scale.matrix[:, moving].any() or len(moving) > 1:
         return None
     if moving.size and mean.link != "identity":
@@ -138,14 +140,9 @@ def _proportional(form: LinearPredictor, space: ParameterSpace) -> np.ndarray | 
     shared = slopes if form.link == "exp" else form.offset / slopes
     if not np.allclose(shared, shared[0], rtol=1e-13, atol=0):
         return None
-    ends = _linked(form, np.outer([space.lower[moving[0]], space.upper[moving[0]]], slopes))
+    bounds = [space.lower[moving[0]], space.upper[moving[0]]]
+    ends = form.linked(form.offset + np.outer(bounds, slopes))
     return ends if (ends >= 0).all() and np.isfinite(ends).all() else None
-
-
-def _linked(form: LinearPredictor, shift: np.ndarray | float) -> np.ndarray:
-    link = {"identity": np.positive, "exp": np.exp, "reciprocal": np.reciprocal}[form.link]
-    with np.errstate(all="ignore"):
-        return link(form.offset + shift)
 
 
 def log_multinomial_complexity(n: int, categories: int) -> float:

@@ -126,9 +126,8 @@ class Experiment(ABC):
             np.where(transform.interval, 0.0, centre),
             5.0 if transform.interval.all() else 1.0,
         )
-        return StudentMixture.single(centre, near, 3.0).joined(
-            StudentMixture.single(middle, wide, freedom), 0.5
-        )
+        wider = StudentMixture.single(middle, wide, freedom)
+        return StudentMixture.single(centre, near, 3.0).joined(wider, 0.5)
 
     def possible_draws(
         self, proposal: StudentMixture, count: int, rng: np.random.Generator

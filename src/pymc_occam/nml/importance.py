@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_occam.core.likelihood import Problem, SearchHints
+from pymc_occam.core.numerics import scaled_eigenvectors
 from pymc_occam.core.observed import Data
 from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.student_mixture import (
@@ -244,9 +245,8 @@ class _Posterior(Problem):
 
         found = newton(measure, starts, self.space, _ROUGHLY)
         bend = np.nan_to_num(measure(found.theta, np.arange(len(starts)))[2], posinf=0, neginf=0)
-        scales = np.sqrt(np.diagonal(bend, axis1=1, axis2=2))[:, :, None] + 1e-150
-        values, vectors = np.linalg.eigh(bend / scales / scales.mT)
-        return replace(found, basis=vectors / np.sqrt(np.maximum(values, 1e-12))[:, None] / scales)
+        values, vectors = scaled_eigenvectors(bend)
+        return replace(found, basis=vectors / np.sqrt(np.maximum(values, 1e-12))[:, None])
 
     def hessian(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln, logsumexp, softmax
 
-from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
+from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks, unit_length
 from pymc_occam.core.observed import Data
 from pymc_occam.core.structure import LinearPredictor
 
@@ -102,7 +102,7 @@ class Logistic:
     @cached_property
     def _whitened(self) -> "Logistic":
         """The same model in coordinates in which the design has orthogonal columns."""
-        x = np.linalg.qr(_scaled(self.design, 0))[0] * np.sqrt(len(self.design))
+        x = np.linalg.qr(unit_length(self.design, 0))[0] * np.sqrt(len(self.design))
         offset = self.offset - x @ (self.offset @ x) / len(x)
         matrix, offset = (np.stack([y, 0 * y], axis=1) for y in (x, offset))
         return Logistic(
@@ -119,8 +119,8 @@ class Logistic:
         """
         if not self.design.any(axis=1).all():
             return None
-        rows, singular, _ = np.linalg.svd(_scaled(self.design, 0), full_matrices=False)
-        rows = _scaled(rows[:, singular > 1e-11 * singular[0]], 1)
+        rows, singular, _ = np.linalg.svd(unit_length(self.design, 0), full_matrices=False)
+        rows = unit_length(rows[:, singular > 1e-11 * singular[0]], 1)
         count, rank = rows.shape
         if count == rank:
             return None
@@ -159,7 +159,7 @@ def _unbroken(rows: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> 
     for place in places.T:
         pivot = rest[everyone, place]
         independent = np.vecdot(pivot, pivot) > _IN_THE_SPAN
-        pivot = _scaled(pivot, 1)
+        pivot = unit_length(pivot, 1)
         rest -= np.matvec(rest, pivot)[:, :, None] * pivot[:, None, :]
         first = np.argmax(np.vecdot(rest, rest) < _IN_THE_SPAN, axis=1)
         unbroken &= (place == 0) | (independent & (first == place))
@@ -168,8 +168,4 @@ def _unbroken(rows: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> 
 
 def _orthogonal(vectors: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """Unit vectors, without their parts along some orthonormal axes."""
-    return _scaled(vectors - np.vecmat(np.matvec(axes, vectors), axes), 1)
-
-
-def _scaled(matrix: np.ndarray, axis: int) -> np.ndarray:
-    return matrix / (np.linalg.norm(matrix, axis=axis, keepdims=True) + 1e-300)
+    return unit_length(vectors - np.vecmat(np.matvec(axes, vectors), axes), 1)

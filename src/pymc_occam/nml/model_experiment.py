@@ -35,9 +35,8 @@ class ModelExperiment(Experiment):
     def listed(self, most: int) -> tuple[DataSets, np.ndarray] | None:
         if (data := self.structure.sequences(most)) is None:
             return None
-        return DataSets(self.likelihood.counts(data), data), self.likelihood.observed.offset_of(
-            data
-        )
+        log_ways = self.likelihood.observed.offset_of(data)
+        return DataSets(self.likelihood.counts(data), data), log_ways
 
     def is_allowed(self, theta: np.ndarray) -> np.ndarray:
         return self._satisfies(self.structure.constraints, theta) & ~self._beyond(_FARTHEST, theta)

@@ -217,9 +217,8 @@ def _adapt(
         # Adapting pays only while it shortens the run by more than it costs.
         saved = (variances[-2] - variances[-1]) / mcse**2
         stalled = saved < _LEAST_SAVING * count or variances[-1] > _LEAST_FALL * variances[-2]
-        if (settled >= 2 and stalled) or max(
-            variances[-_STEADY_ROUNDS:]
-        ) / mcse**2 < _LEAST_DATA_SETS:
+        cheap = max(variances[-_STEADY_ROUNDS:]) / mcse**2 < _LEAST_DATA_SETS
+        if (settled >= 2 and stalled) or cheap:
             break
     _refuse_extremes(experiment, z, np.repeat(softmax(weights.logs) / kept, kept))
     return plan, variances[1:]

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.numerics import unit_length
 from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.structure import Complexity, MultinomialTable, Structure
 from pymc_occam.errors import FitError, UnsupportedModelError
@@ -229,8 +230,8 @@ def is_free(table: MultinomialTable, space: ParameterSpace) -> bool:
     if logits is None or table.constraints or not unbounded or len(own) < np.sum(table.sizes - 1):
         return False
     contrasts = logits.matrix - np.repeat(logits.matrix[table.firsts], table.sizes, axis=0)
-    contrasts /= np.linalg.norm(contrasts, axis=0) + 1e-300
-    return bool(np.linalg.matrix_rank(contrasts, rtol=1e-11) == np.sum(table.sizes - 1))
+    rank = np.linalg.matrix_rank(unit_length(contrasts, 0), rtol=1e-11)
+    return bool(rank == np.sum(table.sizes - 1))
 
 
 def _distinct(tables: list[MultinomialTable]) -> list[tuple[MultinomialTable, int]]:

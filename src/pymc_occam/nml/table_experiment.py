@@ -1,5 +1,6 @@
 """A table of cells, whose data sets are counts and enter the likelihood as its weights."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,11 +8,11 @@ from scipy.special import gammaln
 
 from pymc_occam.core.differentiable import Differentiable, InequalityConstraints
 from pymc_occam.core.likelihood import Problem, SearchHints
-from pymc_occam.core.numerics import IN_CACHE, chunks
+from pymc_occam.core.numerics import IN_CACHE, chunks, scaled_eigenvectors
 from pymc_occam.core.observed import Data
 from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.structure import MultinomialTable
-from pymc_occam.core.transforms import UnconstrainingTransform
+from pymc_occam.core.transforms import spread_over_box
 from pymc_occam.nml.enumeration import list_counts
 from pymc_occam.nml.experiment import DataSets, Experiment
 from pymc_occam.nml.logistic import Logistic
@@ -21,6 +22,8 @@ _IMPOSSIBLE = -1e250
 # With more degrees of freedom left over than this, the model fits too few tables that are drawn
 # without regard to it. The Dirichlet's shape is below Jeffreys' ½, since NML favours empty cells.
 _MOST_SPARE, _SHAPE = 8, 0.4
+# The points at which the probabilities are watched for leaving their range.
+_PROBES = 200
 
 
 class TableLikelihood(Problem):
@@ -28,9 +31,7 @@ class TableLikelihood(Problem):
 
     def __init__(self, table: MultinomialTable, space: ParameterSpace) -> None:
         assert table.log_p is not None
-        own, self.table = table.coordinates, table
-        labels = tuple(space.labels[i] for i in own)
-        self.space = ParameterSpace(space.lower[own], space.upper[own], space.start[own], labels)
+        self.table, self.space = table, space.subspace(table.coordinates)
         binary = all(table.sizes == 2)
         self.logistic = Logistic(table.logits, table.trials) if table.logits and binary else None
         self.terms: Differentiable = self.logistic or table.log_p
@@ -44,15 +45,10 @@ class TableLikelihood(Problem):
         constraints = self.table.constraints
         if constraints is None or constraints.declared:
             return constraints
-        transform = UnconstrainingTransform(self.space)
-        z = 3 * np.random.default_rng(0).standard_normal((200, self.space.size))
-        theta = transform.inside(z + transform.from_box(self.space.start))
-        leaves = any((constraints.slack(theta[part]) < -1e-9).any() for part in self.chunks(len(z)))
-        return (
-            InequalityConstraints(constraints.slack, (), ("probabilities",))
-            if leaves
-            else constraints
-        )
+        theta = spread_over_box(self.space, _PROBES)
+        if any(constraints.are_broken(theta[part]) for part in self.chunks(_PROBES)):
+            return replace(constraints, declared=("probabilities",))
+        return constraints
 
     def hessian(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None
@@ -172,7 +168,5 @@ class TableExperiment(Experiment):
 
 def _root_of_inverse(precision: np.ndarray) -> np.ndarray:
     """A direction in which nothing changes gets the scale of its coordinates."""
-    scales = np.sqrt(np.diagonal(precision))
-    scales = np.where(scales > 0, scales, 1.0)
-    values, vectors = np.linalg.eigh(precision / np.outer(scales, scales))
-    return vectors / np.sqrt(np.where(values > 1e-10, values, 1.0)) / scales[:, None]
+    values, vectors = scaled_eigenvectors(precision)
+    return vectors / np.sqrt(np.where(values > 1e-10, values, 1.0))

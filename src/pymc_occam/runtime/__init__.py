@@ -5,7 +5,7 @@ from pymc_occam.runtime.randomness import (
     Seed,
     check_draws,
     check_numbers,
-    entropy_of,
+    plain_seed,
     seed_sequence,
     substream,
 )
@@ -17,7 +17,7 @@ __all__ = [
     "Seed",
     "check_draws",
     "check_numbers",
-    "entropy_of",
+    "plain_seed",
     "seed_sequence",
     "substream",
 ]

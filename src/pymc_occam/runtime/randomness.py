@@ -44,7 +44,7 @@ def seed_sequence(random_seed: RandomSeed) -> Seed:
     return np.random.SeedSequence(entropy if words.ndim else entropy[0])
 
 
-def entropy_of(seed: Seed) -> int | list[int]:
+def plain_seed(seed: Seed) -> int | list[int]:
     """The plain numbers from which `seed_sequence` makes this sequence again."""
     return np.asarray(seed.entropy, dtype=object).tolist()
 

@@ -19,7 +19,7 @@ from pymc_occam.notes import ComparisonNote
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.optimum import Optimum, find_optimum
 from pymc_occam.optimize.status import Status
-from pymc_occam.runtime import Runner, entropy_of
+from pymc_occam.runtime import Runner, plain_seed
 from pymc_occam.selection.align import align, check_second_outcomes
 from pymc_occam.selection.penalties import FittedCandidates, PenaltyOptions
 from pymc_occam.selection.scores import LogScores, WeightedScores, draw_log_scores
@@ -231,7 +231,7 @@ def score_candidates(
         effective_units=units.effective_number,
         prior=prior,
         draws=drawn,
-        seed=entropy_of(seed),
+        seed=plain_seed(seed),
         notes=with_one_latent_note(notes, units, error.max()),
     ).where_comparable()
 

@@ -10,6 +10,7 @@ import numpy as np
 from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.groups import GroupBatch, GroupedModel
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.numerics import unit_length
 from pymc_occam.core.space import Grid
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.optimize.bfgs import AscentSettings
@@ -214,8 +215,7 @@ def _ranks(
     terms = partial(batch.terms, data=(np.repeat(everyone, space.size + 1),))
     for centre in centres:
         nearby = 0.8 * centre + 0.2 * space.generic_points([0.9] * len(everyone), rng)
-        slopes = forward_jacobian(terms, nearby, space)[1]
-        slopes /= np.linalg.norm(slopes, axis=2, keepdims=True) + 1e-300
+        slopes = unit_length(forward_jacobian(terms, nearby, space)[1], 2)
         singular.append(np.linalg.svd(slopes, compute_uv=False))
     values = np.max(singular, axis=0)
     return np.sum(values > _REAL, axis=1), ~((values > _ROUNDING) & (values <= _REAL)).any(axis=1)

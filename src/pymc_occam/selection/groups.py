@@ -14,7 +14,7 @@ from pymc_occam.notes import Note
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.optimum import find_optimum
 from pymc_occam.optimize.status import Status
-from pymc_occam.runtime import Runner, Seed, entropy_of
+from pymc_occam.runtime import Runner, Seed, plain_seed
 from pymc_occam.runtime.workers import Cloudpickled
 from pymc_occam.selection.candidates import AlignedCandidates, prepare, successful
 from pymc_occam.selection.group_fits import GroupFits
@@ -75,7 +75,7 @@ class FittedGroups(Cloudpickled):
             units=WeightedScores(np.column_stack(columns), units.counts),
             of_unit=of_unit,
             draws=draws,
-            seed=entropy_of(seed),
+            seed=plain_seed(seed),
         )
 
     def estimates(self) -> dict[str, xr.Dataset]:

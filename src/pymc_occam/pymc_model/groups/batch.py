@@ -10,7 +10,6 @@ from pymc_occam.core.groups import GroupBatch
 from pymc_occam.core.likelihood import Likelihood, SearchHints
 from pymc_occam.core.numerics import IN_CACHE, IN_MEMORY, chunks
 from pymc_occam.core.observed import Data
-from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.sparse import ranks_within
 
 
@@ -25,9 +24,7 @@ class PackedGroups(GroupBatch):
         terms: tuple[Differentiable, np.ndarray],
         limits: tuple[InequalityConstraints, np.ndarray] | None,
     ) -> None:
-        space, own = whole.space, coordinates[0]
-        labels = tuple(space.labels[i] for i in own)
-        self.space = ParameterSpace(space.lower[own], space.upper[own], space.start[own], labels)
+        self.space = whole.space.subspace(coordinates[0])
         self.groups, self.coordinates = groups, coordinates
         self.places, self.used = by_group(terms[1], groups)
         self.terms = _Packed(terms[0], whole, coordinates, self.places, self.used, 0.0)

@@ -14,7 +14,7 @@ from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
 from pymc_occam.core.rows import assemble_observed, tally
 from pymc_occam.core.sparse import ranks_within
-from pymc_occam.core.transforms import UnconstrainingTransform
+from pymc_occam.core.transforms import spread_over_box
 from pymc_occam.errors import OccamError, UnsupportedModelError
 from pymc_occam.families import family_of
 from pymc_occam.graph.functions import GraphFunction
@@ -156,10 +156,8 @@ class GroupedGraph:
         limits, space = self.whole.constraints, self.whole.space
         if limits is None or not space.size:
             return None
-        transform = UnconstrainingTransform(space)
-        z = 3 * np.random.default_rng(0).standard_normal((max(400 // self.count, 4), space.size))
-        slack = limits.slack(transform.inside(z + transform.from_box(space.start)))
-        if not (limits.declared or limits.edges or (slack < -1e-9).any()):
+        points = spread_over_box(space, max(400 // self.count, 4))
+        if not (limits.declared or limits.edges or limits.are_broken(points)):
             return None
         owners = owners_of_outputs(limits.slack, space, self.of_coordinate)
         if SHARED in owners:

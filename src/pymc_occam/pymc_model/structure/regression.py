@@ -63,15 +63,14 @@ def normal_regression(likelihood: GraphLikelihood) -> NormalRegression | None:
 
 def _scales(scale: LinearPredictor, lower: np.ndarray, upper: np.ndarray) -> np.ndarray | None:
     """The scales but for a factor, if they are fixed or that factor can be any positive number."""
-    link = {"identity": np.positive, "exp": np.exp, "reciprocal": np.reciprocal}[scale.link]
     moving = np.flatnonzero(scale.matrix.any(axis=0))
     if len(moving) != 1:
-        return None if moving.size else link(scale.offset)
+        return None if moving.size else scale.linked(scale.offset)
     slopes, ends = scale.matrix[:, moving[0]], (lower[moving[0]], upper[moving[0]])
     if scale.link == "exp":
-        return link(scale.offset) if not np.ptp(slopes) and np.isinf(ends).all() else None
+        return scale.linked(scale.offset) if not np.ptp(slopes) and np.isinf(ends).all() else None
     whole = ends[0] <= 0 and ends[1] == np.inf and (slopes > 0).all() and not scale.offset.any()
-    return link(slopes) if whole else None
+    return scale.linked(slopes) if whole else None
 
 
 class _NotByRowError(Exception):
