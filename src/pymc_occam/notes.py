@@ -298,6 +298,7 @@ class GroupNote(Code):
         "the fit has the status {status!r} for {where}. A group's own comparison, result[label], "
         "says why."
     )
+    NO_DATA = "Groups with no observation are left out: {count:,}, such as {labels}."
     LEFT_OUT = "No model is best for {where}, which the summary leaves out."
     CLOSE_CALLS = (
         "The penalties' Monte Carlo error could change the winner for {where}. Ask for a smaller "
@@ -325,7 +326,7 @@ class SequentialNote(Code):
 class PosteriorNote(Code):
     """What was found in scoring posterior draws. `where` lists units."""
 
-    MISSING = "missing values are left out: {count}."
+    MISSING = "Missing values are left out: {count}."
     UNREAD = (
         "There is no `observed_data` for the log-likelihood of {names!r}, so only the number of "
         "observations was checked against the other candidates."

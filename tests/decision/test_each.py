@@ -342,3 +342,26 @@ def test_peaks_at_each_persons_own_place_are_found_in_the_batch(caplog):
         found, stats.norm(0, 0.3).logpdf(y).sum(axis=1) + explained, atol=1e-3
     )
     assert "12 of 12" not in caplog.text
+
+
+def test_a_redundant_parameter_is_no_boundary():
+    i, j = np.triu_indices(4, 1)
+    chosen = np.random.default_rng(1).binomial(20, 0.5, (3, 6))
+    with pm.Model(coords={"person": PEOPLE, "option": range(4), "pair": range(6)}) as model:
+        value = Normal("value", dims=("person", "option"))
+        logit = value[:, i] - value[:, j]
+        pm.Binomial("y", 20, logit_p=logit, observed=chosen, dims=("person", "pair"))
+    result = oc.compare_each({"m": model}, "person")
+    assert result["a"].fits["m"].k == 3
+    assert not result.notes
+
+
+def test_what_is_missing_is_noted_and_a_bound_is_exact():
+    with pm.Model(coords={"person": PEOPLE, "block": range(2)}) as model:
+        p, seen = Uniform("p", dims="person"), np.array([[0, 0], [np.nan, np.nan], [3, np.nan]])
+        pm.Binomial("y", 5, p[:, None], observed=seen, dims=("person", "block"))
+    result = oc.compare_each({"m": model}, "person")
+    notes = " ".join(oc.from_datatree(result.to_datatree()).notes)
+    assert "no observation are left out: 1, such as b" in notes
+    assert "Missing values of 'y' are left out: 3" in notes
+    assert result.estimates["m"]["p"][0] == 0

@@ -132,6 +132,28 @@ def test_draws_respect_a_simplex_and_an_infinite_estimate_has_none():
         oc.fit(separated).to_datatree(10)
 
 
+def eight_schools():
+    effects = pm.Normal("mu", 0, 5) + pm.HalfCauchy("near", 5) * pm.Normal("z", shape=8)
+    errors, seen = [15, 10, 16, 11, 9, 11, 10, 18], [28, 8, -3, 7, -1, 1, 18, 12]
+    pm.Normal("y", effects, errors, observed=seen)
+
+
+def horse_kicks():
+    seen = np.repeat(range(5), [109, 65, 22, 3, 1])
+    pm.ZeroInflatedPoisson("y", pm.Beta("near", 1, 1), pm.Exponential("mu", 1), observed=seen)
+
+
+@pytest.mark.parametrize("write", [eight_schools, horse_kicks])
+def test_draws_near_a_bound_agree_with_the_profile(write):
+    with pm.Model():
+        write()
+        fit = oc.fit()
+    lower, upper = fit.interval("near").iloc[0]
+    drawn = fit.to_datatree(1000, random_seed=1).posterior["near"].values
+    assert np.mean((drawn >= lower) & (drawn <= upper)) > 0.93
+    assert np.ptp(np.quantile(drawn, [0.025, 0.975])) > 0.7 * (upper - lower)
+
+
 def test_bambi_predicts_and_starts_from_it():
     model = bmb.Model("y ~ x + f", DATA)
     fit, peer = oc.fit(model), smf.ols("y ~ x + f", DATA).fit()

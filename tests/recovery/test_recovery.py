@@ -160,7 +160,7 @@ def test_a_refit_with_no_maximum_is_counted_and_not_hidden():
 
 
 def test_refusals():
-    with pytest.raises(ValueError, match="changes with each data set"):
+    with pytest.raises(ValueError, match="computed again for each data set"):
         oc.recovery({"a": normal()}, penalties=["aic", "tic"])
     logged = oc.Candidate(normal(np.sqrt(Y5)), log_jacobian=-np.log(4 * Y5) / 2)
     with pytest.raises(oc.IncomparableError, match="transformation"):

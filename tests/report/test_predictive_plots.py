@@ -49,3 +49,25 @@ def test_survival_curves_are_kaplan_meiers(staggered):
     rate = np.sum(times < limits) / times.sum()
     np.testing.assert_allclose(data["fitted"], np.exp(-rate * data["x"]), atol=0.01)
     assert "Survival curves of t" in result.to_html()
+
+
+@pytest.mark.parametrize("backend", ["matplotlib", "bokeh", "plotly"])
+def test_a_calibration_plot_has_the_deciles_of_risk(backend):
+    rng = np.random.default_rng(0)
+    x = np.linspace(-2, 2, 200)
+    y = rng.random(200) < stats.logistic.cdf(1.5 * x)
+    with pm.Model() as flat:
+        pm.Bernoulli("y", logit_p=pm.Flat("a"), observed=y)
+    with pm.Model() as sloped:
+        pm.Bernoulli("y", logit_p=pm.Flat("b") * x, observed=y)
+    result = oc.compare({"flat": flat, "sloped": sloped}, draws=50)
+    saved = oc.from_datatree(result.to_datatree())
+    data = oc.plot_predictive(saved, ci_prob=0.9, backend=backend).data
+    own, successes = data.sel(model="sloped"), y.reshape(10, 20).sum(axis=1)
+    fitted = stats.logistic.cdf(result.fits["sloped"].estimate["b"].item() * x)
+    np.testing.assert_allclose(own["fitted"], fitted.reshape(10, 20).mean(axis=1))
+    np.testing.assert_allclose(own["observed"], successes / 20)
+    np.testing.assert_allclose(
+        own["upper"], stats.beta.ppf(0.95, successes + 0.5, 20.5 - successes)
+    )
+    np.testing.assert_allclose(data["observed"].sel(model="flat").dropna("point"), [y.mean()])

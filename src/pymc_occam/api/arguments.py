@@ -25,12 +25,8 @@ from pymc_occam.runtime import Seed
 from pymc_occam.selection.align import align
 from pymc_occam.selection.penalties import (
     CROSS_VALIDATION,
-    FitPenalty,
     Penalty,
-    PenaltyChoice,
     PenaltyOptions,
-    PosteriorPenalty,
-    read_penalty,
 )
 
 if TYPE_CHECKING:
@@ -97,13 +93,6 @@ def read_all(candidates: Mapping[str, Model], backend: str | None) -> dict[str, 
 def name_of(model: Model | None) -> str:
     """What to call a model that was passed alone, in a message."""
     return getattr(getattr(model, "model", model), "name", "") or "model"
-
-
-def read_fit_penalty(choice: PenaltyChoice, names: Sequence[str]) -> FitPenalty:
-    penalty = read_penalty(choice, names)
-    if isinstance(penalty, PosteriorPenalty):
-        raise ValueError(f"The penalty {choice!r} is for posteriors, and this call refits models.")
-    return penalty
 
 
 def check_mcse(mcse: float) -> float:

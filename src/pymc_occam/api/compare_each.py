@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pymc_occam.api.arguments import Model, check_candidates, read_fit_penalty, read_options
+from pymc_occam.api.arguments import Model, check_candidates, read_options
 from pymc_occam.api.group_comparison import GroupComparison
 from pymc_occam.errors import UnsupportedModelError, for_each
 from pymc_occam.optimize.fit import Fit
@@ -18,13 +18,13 @@ from pymc_occam.posterior.traces import is_trace
 from pymc_occam.pymc_model.bambi import is_bambi
 from pymc_occam.pymc_model.candidate import Candidate
 from pymc_occam.pymc_model.groups.model import GroupedGraph, StackedModel
-from pymc_occam.report import groups as report
+from pymc_occam.report.records import GroupRecord
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 from pymc_occam.selection.align import Alignment, align
 from pymc_occam.selection.group_fits import fit_groups
 from pymc_occam.selection.group_ranking import GroupRanking
 from pymc_occam.selection.groups import FittedGroups
-from pymc_occam.selection.penalties import PenaltyChoice
+from pymc_occam.selection.penalties import PenaltyChoice, read_fit_penalty
 from pymc_occam.selection.units import find_units, read_unit_labels
 
 
@@ -87,11 +87,8 @@ def compare_each(
     >>> oc.compare_each({"guessing": guessing, "skilled": skilled}, "person").best.to_dict()
     {'Ada': 'guessing', 'Bo': 'skilled', 'Cy': 'skilled'}
     """
-    names, draws, seed = (
-        check_candidates(candidates),
-        check_draws(draws),
-        seed_sequence(random_seed),
-    )
+    names = check_candidates(candidates)
+    draws, seed = check_draws(draws), seed_sequence(random_seed)
     check_numbers(draws, len(names), "candidates")
     chosen, runner = read_fit_penalty(penalty, names), Runner(cores, executor, progressbar)
     if folds is not None and (chosen.name != "cv" or not isinstance(folds, Integral)):
@@ -115,7 +112,7 @@ def compare_each(
             "Some observations that are scored together lie in different groups, so the groups "
             "cannot be fitted one by one. Give each row of counts, or each vector, to one group."
         )
-    labels = labels[used]
+    labels, empty = labels[used], np.delete(labels, used)
     models = for_each(
         lambda name: GroupedGraph(
             stacked[name], alignment.datasets[name], alignment.entries[name], codes, labels
@@ -125,9 +122,9 @@ def compare_each(
     fitted = FittedGroups(
         models, for_each(lambda x: fit_groups(x, len(labels), runner), models), options
     )
-    scores = fitted.scores(title, labels, units, draws, seed)
+    scores = fitted.scores(title, labels, empty, units, draws, seed)
     ranking = GroupRanking(scores, fitted.penalties(chosen, scores, runner))
-    record = report.GroupRecord(fitted.estimates())
+    record = GroupRecord(fitted.estimates())
     return GroupComparison(ranking, record, fitted, replace(runner, executor=None))
 
 

@@ -3,8 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -37,6 +36,13 @@ if TYPE_CHECKING:
     from pymc_occam.api.posteriors import Posteriors
     from pymc_occam.selection.recovery import Recovery
     from pymc_occam.selection.sensitivity import Sensitivity
+
+
+class _Fits(dict[str, Fit | FitRecord]):
+    def __missing__(self, name: str) -> NoReturn:
+        if self:
+            raise KeyError(f"{name!r} is no candidate, or its fit failed. Fitted: {list(self)}.")
+        raise KeyError("No model was fitted. If posteriors were ranked, use `result.posteriors`.")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -83,7 +89,7 @@ class Comparison:
 
         In a saved comparison they are records, with a fit's figures but not its model.
         """
-        return dict(self.source.fits)
+        return _Fits(self.source.fits)
 
     @cached_property
     @np.errstate(all="ignore")
@@ -202,7 +208,7 @@ class Comparison:
             The page, if no `path` is given.
         """
         from pymc_occam.report.criteria_table import Criteria
-        from pymc_occam.report.page import as_page
+        from pymc_occam.report.page import as_page, written
         from pymc_occam.selection.recovery import Recovery
         from pymc_occam.selection.sensitivity import Sensitivity
 
@@ -213,10 +219,7 @@ class Comparison:
             None if sensitivity is None else expect(sensitivity, Sensitivity, "sensitivity"),
             None if recovery is None else expect(recovery, Recovery, "recovery"),
         )
-        if path is None:
-            return page
-        Path(path).expanduser().write_text(page, encoding="utf-8")
-        return None
+        return written(page, path)
 
     def to_datatree(self) -> xr.DataTree:
         """Give the whole comparison as plain arrays and text, ready for ``.to_netcdf(path)``.

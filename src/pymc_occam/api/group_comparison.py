@@ -3,7 +3,6 @@
 import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,14 @@ from pymc_occam.api.comparison import Comparison
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.notes import in_words
 from pymc_occam.report import groups as report
-from pymc_occam.report.records import FitRecord, Record
+from pymc_occam.report.group_storage import write_tree
+from pymc_occam.report.records import FitRecord, GroupRecord, Record
 from pymc_occam.runtime import Runner, seed_sequence
 from pymc_occam.selection.candidates import score_candidates, successful
 from pymc_occam.selection.distribution import Distributions
 from pymc_occam.selection.group_ranking import GroupPenalties, GroupRanking
 from pymc_occam.selection.groups import FittedGroups
-from pymc_occam.selection.penalties import PenaltyChoice, PosteriorPenalty, read_penalty
+from pymc_occam.selection.penalties import PenaltyChoice, read_fit_penalty
 from pymc_occam.selection.ranking import rank
 
 
@@ -31,7 +31,7 @@ class GroupComparison:
     """
 
     ranking: GroupRanking
-    record: report.GroupRecord
+    record: GroupRecord
     # None in a saved comparison.
     source: FittedGroups | None = None
     # Never the user's executor, which a result must outlive.
@@ -109,9 +109,7 @@ class GroupComparison:
         GroupComparison
         """
         scores = self.ranking.scores
-        chosen = read_penalty(penalty, scores.names)
-        if isinstance(chosen, PosteriorPenalty):
-            raise ValueError(f"The penalty {penalty!r} is for posteriors, and these are fits.")
+        chosen = read_fit_penalty(penalty, scores.names)
         if self.source:
             found = self.source.penalties(chosen, scores, self.runner)
             return replace(self, ranking=GroupRanking(scores, found))
@@ -140,13 +138,9 @@ class GroupComparison:
         str or None
             The page, if no `path` is given.
         """
-        from pymc_occam.report.page import groups_page
+        from pymc_occam.report.page import groups_page, written
 
-        page = groups_page(self.ranking, self.record, title)
-        if path is None:
-            return page
-        Path(path).expanduser().write_text(page, encoding="utf-8")
-        return None
+        return written(groups_page(self.ranking, self.record, title), path)
 
     def to_datatree(self) -> xr.DataTree:
         """Give the whole result as plain arrays and text, ready for ``.to_netcdf(path)``.
@@ -157,7 +151,7 @@ class GroupComparison:
             `from_datatree` opens it. Each group's `Comparison` then has its table, its draws and
             its estimates, but no standard errors.
         """
-        return report.write_tree(self.ranking, self.record)
+        return write_tree(self.ranking, self.record)
 
     def _saved_fit(self, name: str, group: int) -> FitRecord:
         scores, estimates = self.ranking.scores, self.record.estimates[name]

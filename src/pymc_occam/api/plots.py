@@ -147,8 +147,9 @@ def plot_predictive(
 ) -> PlotCollection:
     """Plot each model against the data in a panel of its own, in the form that suits the outcome.
 
-    Counts get a hanging rootogram, and censored times survival curves. Any other outcome gets the
-    difference of the model's distribution function from that of the data.
+    Counts get a hanging rootogram, censored times survival curves, and successes whose fitted
+    probabilities vary a calibration plot. Any other outcome gets the difference of the model's
+    distribution function from that of the data.
 
     Parameters
     ----------

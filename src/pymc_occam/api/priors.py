@@ -6,13 +6,13 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_occam.api.arguments import Model, check_candidates, read_all, read_fit_penalty
+from pymc_occam.api.arguments import Model, check_candidates, read_all
 from pymc_occam.dp import process
 from pymc_occam.markov.model import predictive_of_chain
 from pymc_occam.pymc_model.base_measure import read_base
 from pymc_occam.runtime import RandomSeed, Runner, check_draws, check_numbers, seed_sequence
 from pymc_occam.selection.candidates import check_prior, prepare
-from pymc_occam.selection.penalties import PenaltyChoice
+from pymc_occam.selection.penalties import PenaltyChoice, read_fit_penalty
 from pymc_occam.selection.sensitivity import ConcentrationPath, Sensitivity
 from pymc_occam.selection.units import UnitChoice
 

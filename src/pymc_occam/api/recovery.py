@@ -122,8 +122,8 @@ def _read_penalties(penalties: object, names: list[str]) -> dict[str, FitPenalty
 def _reusable(penalty: Penalty) -> FitPenalty:
     if isinstance(penalty, PosteriorPenalty) or _is_out_of_reach(penalty):
         raise ValueError(
-            f"The penalty {penalty.name!r} changes with each data set, and recovery does not "
-            f"compute it again. Use {penalty_names(lambda x: not _is_out_of_reach(x))}."
+            f"The penalty {penalty.name!r} would have to be computed again for each data set, "
+            f"which would take too long. Use {penalty_names(lambda x: not _is_out_of_reach(x))}."
         )
     return penalty
 

@@ -6,7 +6,7 @@ import xarray as xr
 
 from pymc_occam.api.comparison import Comparison
 from pymc_occam.api.group_comparison import GroupComparison
-from pymc_occam.report import groups
+from pymc_occam.report import group_storage
 from pymc_occam.report.storage import open_file
 
 
@@ -30,6 +30,6 @@ def from_datatree(tree: xr.DataTree | str | os.PathLike[str]) -> Comparison | Gr
         package. It is also a `ValueError`.
     """
     tree = open_file(tree) if isinstance(tree, str | os.PathLike) else tree
-    if isinstance(tree, xr.DataTree) and tree.attrs.get("format") == groups.FORMAT:
-        return GroupComparison(*groups.read_tree(tree))
+    if isinstance(tree, xr.DataTree) and tree.attrs.get("format") == group_storage.FORMAT:
+        return GroupComparison(*group_storage.read_tree(tree))
     return Comparison.from_datatree(tree)

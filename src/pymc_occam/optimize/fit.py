@@ -233,7 +233,7 @@ class Fit(Cloudpickled):
             if lost := list(table.index[used[np.isnan(ends).any(axis=0)]]):
                 raise FitError(
                     f"The profile of {lost} could not be followed to its cutoff. Leave it out of "
-                    "`var_names`, or use posterior_bootstrap."
+                    '`var_names`, or use its posterior: compare(models, penalty="loo").posteriors.'
                 )
         return table
 

@@ -2,10 +2,12 @@
 
 import base64
 import io
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -19,9 +21,9 @@ from pymc_occam.report.plots.canvas import Options
 from pymc_occam.report.plots.curves import draw_distributions, draw_sensitivity
 from pymc_occam.report.plots.grids import draw_ranks, draw_recovery
 from pymc_occam.report.plots.groups import draw_groups
-from pymc_occam.report.plots.predictive import draw_predictive
+from pymc_occam.report.plots.predictive import Display, draw_predictive
 from pymc_occam.report.plots.ranking import draw_comparison, draw_influence, draw_tradeoff
-from pymc_occam.report.records import FitRecord, Record
+from pymc_occam.report.records import FitRecord, GroupRecord, Record
 from pymc_occam.selection.distribution import Distribution
 from pymc_occam.selection.group_ranking import GroupRanking
 from pymc_occam.selection.ranking import Ranking
@@ -31,21 +33,24 @@ from pymc_occam.selection.sensitivity import Sensitivity
 _MOST_ESTIMATES = 40
 # The most curves in one panel; and the most variables, and models, that get panels of their own.
 _MOST_OVERLAID, _MOST_APART, _MOST_PANELS = 3, 3, 9
-_ROOTOGRAM = (
-    "Rootogram",
-    "Bars of the observed frequencies hang from each model's. One that ends below zero is a count "
-    "that the model makes too rare, and one that ends above, too common.",
-)
-_SURVIVAL = (
-    "Survival curves",
-    "The steps and their band are the Kaplan-Meier estimate. A curve that leaves the band shows "
-    "where that model misses.",
-)
-_DIFFERENCES = (
-    "Misfit",
-    "Each model's distribution function less that of the data. A curve that leaves the band shows "
-    "where that model misses.",
-)
+_CAPTIONS = {
+    Display.ROOTOGRAM: (
+        "Bars of the observed frequencies hang from each model's. One that ends below zero is a "
+        "count that the model makes too rare, and one that ends above, too common."
+    ),
+    Display.SURVIVAL: (
+        "The steps and their band are the Kaplan-Meier estimate. A curve that leaves the band "
+        "shows where that model misses."
+    ),
+    Display.CALIBRATION: (
+        "Trials are binned by their fitted probability. An interval that misses the diagonal shows "
+        "where that model's probabilities are wrong."
+    ),
+    Display.MISFIT: (
+        "Each model's distribution function less that of the data. A curve that leaves the band "
+        "shows where that model misses."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ def as_page(
     )
 
 
-def groups_page(ranking: GroupRanking, record: groups.GroupRecord, title: str) -> str:
+def groups_page(ranking: GroupRanking, record: GroupRecord, title: str) -> str:
     scores, figures = ranking.scores, []
     if ranking.decided.any():
         caption = "Each group's bar is shared among the models by the softmax of their utilities."
@@ -124,6 +129,14 @@ def groups_page(ranking: GroupRanking, record: groups.GroupRecord, title: str) -
     )
 
 
+def written(page: str, path: str | os.PathLike[str] | None) -> str | None:
+    """The page itself, unless there is a `path` to write it to."""
+    if path is None:
+        return page
+    Path(path).expanduser().write_text(page, encoding="utf-8")
+    return None
+
+
 def _figures(record: Record) -> Section:
     ranking, figures = record.ranking, []
     finite = np.isfinite(ranking.table["utility"]).sum()
@@ -143,15 +156,12 @@ def _figures(record: Record) -> Section:
 def _against_the_data(variables: Sequence[Distribution], names: list[str]) -> Iterator[Figure]:
     """A panel for each of the best models, unless a few curves can share one."""
     drawn = [x for x in variables if x.curves]
-    apart = [x for x in drawn if x.counted or x.follow_up or len(names) > _MOST_OVERLAID][
-        :_MOST_APART
-    ]
+    crowded = len(names) > _MOST_OVERLAID
+    apart = [x for x in drawn if crowded or Display.of(x) != Display.MISFIT][:_MOST_APART]
     for variable in apart:
-        title, caption = (
-            _ROOTOGRAM if variable.counted else _SURVIVAL if variable.follow_up else _DIFFERENCES
-        )
+        display = Display.of(variable)
         draw = partial(draw_predictive, variable, names[:_MOST_PANELS])
-        yield _figure(f"{title} of {variable.name}", caption, draw)
+        yield _figure(f"{display} of {variable.name}", _CAPTIONS[display], draw)
     if rest := [x for x in variables if not any(x is y for y in apart)]:
         caption = (
             "The band is what the data say of the true distribution function, point by point. A "
@@ -177,7 +187,7 @@ def _criteria(given: Criteria, ranking: Ranking) -> Section:
         table.verdict(),
         [table.html_table(), table.deviance().html_table()],
         [_figure("Ranks", caption, partial(draw_ranks, table))],
-        [note for note in table.notes if note not in ranking.notes],
+        [note for note in table.notes if note not in in_words(ranking.notes)],
     )
 
 

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -95,6 +96,13 @@ class FitRecord:
             dtype=float,
         )
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Fit, name):
+            raise AttributeError(f"'FitRecord' object has no attribute {name!r}")
+        raise AttributeError(
+            f"`{name}` needs the model, which a saved comparison does not hold. Fit it again."
+        )
+
     # A record prints as the fit that it was made from.
     __repr__ = Fit.__repr__
 
@@ -117,18 +125,22 @@ class Record:
         """The penalties that were saved, or any that the fits' figures are enough for."""
         if not isinstance(penalty, CustomPenalty) and penalty.name == self.ranking.penalties.name:
             return self.ranking.penalties
-        if isinstance(penalty, PosteriorPenalty):
+        if isinstance(penalty, PosteriorPenalty | ModelPenalty):
+            counted = penalty_names(lambda x: isinstance(x, CountPenalty))
+            others = f", or use one of {counted}, a function or a mapping" if self.fits else ""
             raise UnsupportedModelError(
                 f"The penalty {penalty.name!r} needs the models, which a saved comparison does not "
-                "hold. Call compare on the models again."
-            )
-        if isinstance(penalty, ModelPenalty):
-            raise UnsupportedModelError(
-                f"The penalty {penalty.name!r} needs the models, which a saved comparison does not "
-                f"hold. Use one of {penalty_names(lambda x: isinstance(x, CountPenalty))}, a "
-                "function or a mapping; or call compare on the models again."
+                f"hold. Call compare on the models again{others}."
             )
         n = self.ranking.scores.n
         return Penalties(
             penalty.name, {x: penalty.of_fit(x, fit, n) for x, fit in self.fits.items()}
         )
+
+
+@dataclass(frozen=True)
+class GroupRecord:
+    """What is kept of a comparison by group, beside its ranking, once its models are gone."""
+
+    estimates: Mapping[str, xr.Dataset]
+    versions: Mapping[str, str] = field(default_factory=current_versions)

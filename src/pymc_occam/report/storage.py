@@ -223,6 +223,8 @@ def _write_panel(panel: Distribution, names: tuple[str, ...]) -> xr.Dataset:
     arrays = {"x": panel.x, "mean": panel.mean, "variance": panel.variance}
     arrays |= {f"model_{names.index(name)}": curve for name, curve in panel.curves.items()}
     dataset = xr.Dataset({name: ("point", values) for name, values in arrays.items()})
+    for name, bins in panel.calibration.items():
+        dataset[f"calibration_{names.index(name)}"] = (f"bin_{names.index(name)}", "column"), bins
     return packed(dataset).assign_attrs(
         facts=to_json([panel.name, panel.discrete]),
         counted=panel.counted,
@@ -232,9 +234,11 @@ def _write_panel(panel: Distribution, names: tuple[str, ...]) -> xr.Dataset:
 
 def _read_panel(dataset: xr.Dataset, names: tuple[str, ...]) -> Distribution:
     arrays: dict[Any, np.ndarray] = {name: array.values for name, array in dataset.items()}
-    curves = {name: arrays[key] for i, name in enumerate(names) if (key := f"model_{i}") in arrays}
-    name, discrete = from_json(dataset.attrs["facts"])
-    kind = {key: float(dataset.attrs.get(key, 0.0)) for key in ("counted", "follow_up")}
-    return Distribution(
-        name, discrete, arrays["x"], arrays["mean"], arrays["variance"], curves, **kind
+    curves, calibration = (
+        {name: arrays[key] for i, name in enumerate(names) if (key := f"{stem}_{i}") in arrays}
+        for stem in ("model", "calibration")
     )
+    name, discrete = from_json(dataset.attrs["facts"])
+    x, mean, variance = (arrays[key] for key in ("x", "mean", "variance"))
+    counted, follow_up = (float(dataset.attrs.get(key, 0.0)) for key in ("counted", "follow_up"))
+    return Distribution(name, discrete, x, mean, variance, curves, counted, follow_up, calibration)

@@ -105,12 +105,15 @@ def _too_few(scores: LogScores) -> str:
     )
 
 
+def how_sure(claim: str, probability: float) -> str:
+    chance = "over 99%" if probability > 0.99 else f"{probability:.0%}"
+    unsettled = " The data do not settle it." if probability < _SETTLED else ""
+    return f"The probability that it {claim} is {chance}.{unsettled}"
+
+
 def _chance(table: pd.DataFrame) -> str:
-    p_best, likeliest = table["p_best"].iloc[0], table["p_best"].to_numpy().argmax()
-    chance = "over 99%" if p_best > 0.99 else f"{p_best:.0%}"
-    sentences = [f"The probability that it has the highest utility is {chance}."]
-    if p_best < _SETTLED:
-        sentences.append("The data do not settle it.")
+    sentences = [how_sure("has the highest utility", table["p_best"].iloc[0])]
+    likeliest = table["p_best"].to_numpy().argmax()
     if likeliest:
         sentences.append(
             f"{table.index[likeliest]} is highest more often ({table['p_best'].max():.0%}), "

@@ -68,8 +68,9 @@ class CrossValidator:
     ) -> "CrossValidator":
         if _is_series(optimum.likelihood, units):
             raise UnsupportedModelError(
-                "Its observations are a series, so each is also a covariate of later ones and "
-                'cannot be held out. Use penalty="snml", which predicts each from those before it.'
+                "The observations are a series: in one of the candidates each is a covariate of "
+                'later ones, and so cannot be held out. Use penalty="snml", which predicts each '
+                'from those before it, or "evidence".'
             )
         refitter = replace(Refitter.of(optimum, new_data=new_data), settings=_EXACT)
         return cls(refitter, units.members(name))

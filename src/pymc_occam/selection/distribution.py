@@ -4,7 +4,7 @@ With covariates, a model's distribution function is its average over the observe
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pymc_occam.core.observed import Kind, ObservedData, Outcome
 from pymc_occam.dp.process import ConjugateProcess
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.notes import ComparisonNote, in_words
+from pymc_occam.selection.calibration import calibration
 from pymc_occam.selection.predictive import Predictive
 from pymc_occam.selection.product_limit import posterior_moments, replicated
 from pymc_occam.selection.units import Units
@@ -26,7 +27,7 @@ class Distribution:
     """The posterior mean and variance of F on the grid `x`, and the curves that models have.
 
     `counted` is the number of observations if they are counts, and `follow_up` the last time at
-    which any is censored from above. Each is 0 otherwise.
+    which any is censored from above. Each is 0 otherwise. `calibration` is that function's.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Distribution:
     curves: dict[str, np.ndarray]
     counted: float = 0.0
     follow_up: float = 0.0
+    calibration: dict[str, np.ndarray] = field(default_factory=dict)
 
     def band(self, probability: float) -> tuple[np.ndarray, np.ndarray]:
         """An equal-tailed interval at each point. F(x) is Beta: exactly, unless groups differ."""
@@ -92,12 +94,19 @@ def describe_distributions(
                 panel.curves[name] = curve_of(name, model)
             except UnsupportedModelError as error:
                 notes.append(ComparisonNote.NO_CURVE(name=name, reason=str(error)))
+        if all(_ends_at(1, panel, x) for x in panel.curves.values()) or outcome.trials is not None:
+            drawn = {name: models[name] for name in panel.curves}
+            panel.calibration.update(calibration(outcome, places, units, drawn))
     if not (panels or notes):
         notes.append(ComparisonNote.NO_DATA())
     return Distributions(tuple(panels), in_words(notes))
 
 
 type _Described = tuple[Distribution, Callable[[str, Predictive], np.ndarray]]
+
+
+def _ends_at(value: float, panel: Distribution, curve: np.ndarray) -> bool:
+    return panel.discrete and bool(np.interp(value, panel.x, curve) > 1 - 1e-9)
 
 
 def _with_kind(

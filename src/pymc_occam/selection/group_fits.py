@@ -196,14 +196,16 @@ def _fit_batch(
     theta = np.where((gain >= 0)[:, None], best.theta, before.theta)
     nearest = np.where(theta - space.lower < space.upper - theta, space.lower, space.upper)
     on_bound = np.abs(theta - nearest) < _AT_THE_BOUND * np.abs(start - nearest)
-    flat = np.linalg.norm(best.basis, axis=2) > _FLAT * (1 + np.abs(theta))
-    at_limit = (on_bound | flat).any(axis=1) | best.constrained | ~best.converged
+    ranks, clear = _ranks(batch, [start, (start + theta) / 2], rng)
+    errors = np.nan_to_num(best.basis / (1 + np.abs(theta))[:, :, None])
+    # Redundant parameters leave directions that are flat everywhere, and not only at a limit.
+    flat = np.sum(np.linalg.svdvals(errors) > _FLAT, axis=1) > space.size - ranks
+    at_limit = on_bound.any(axis=1) | flat | best.constrained | ~best.converged
 
     ceiling = np.broadcast_to(SpikeTest.of(whole).ceiling, observed.counts.shape)[batch.places]
     sure = np.isfinite(search.top) & (search.confidence >= confidence)
     sure &= (best.converged | reached_limit(gain, at_limit)) & (gain > -_MISSED)
     sure &= ~((batch.terms(theta, data) > ceiling) & batch.used).any(axis=1)
-    ranks, clear = _ranks(batch, [start, (start + theta) / 2], rng)
     return theta, ranks, at_limit, sure & clear
 
 

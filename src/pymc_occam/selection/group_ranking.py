@@ -59,6 +59,7 @@ class GroupScores:
     of_unit: np.ndarray
     draws: int
     seed: int | list[int]
+    notes: tuple[Note, ...]
 
     def of(self, group: int) -> LogScores:
         own, log_score = self.of_unit == group, self.log_score[group]
@@ -199,7 +200,7 @@ class GroupRanking:
         close = np.sum(gaps < CLOSE_ERRORS * errors, axis=1) > 1
         if (close := close & self.decided).any():
             notes.append(GroupNote.CLOSE_CALLS(where=self._listed(close)))
-        return (*notes, *penalties.notes)
+        return (*notes, *scores.notes, *penalties.notes)
 
     def of(self, group: int) -> Ranking:
         penalties = self.penalties.of(group, self.scores)

@@ -10,7 +10,7 @@ import xarray as xr
 from pymc_occam.core.groups import GroupedModel
 from pymc_occam.core.sparse import ranks_within
 from pymc_occam.errors import FitError, OccamError, for_each, for_each_name
-from pymc_occam.notes import Note
+from pymc_occam.notes import GroupNote, Note
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.optimum import find_optimum
 from pymc_occam.optimize.status import Status
@@ -39,9 +39,9 @@ class FittedGroups(Cloudpickled):
     options: PenaltyOptions
 
     def scores(
-        self, by: str, labels: np.ndarray, units: Units, draws: int, seed: Seed
+        self, by: str, labels: np.ndarray, empty: np.ndarray, units: Units, draws: int, seed: Seed
     ) -> GroupScores:
-        """`units` are those of the whole models."""
+        """`units` are those of the whole models, and `empty` labels the groups with no data."""
         count, totals, sizes, columns = len(labels), [], [], []
         of_unit = np.zeros(len(units.counts), dtype=int)
         for name, model in self.models.items():
@@ -58,6 +58,10 @@ class FittedGroups(Cloudpickled):
             columns.append(units.scores(name, terms))
             atoms = units.of_term[name]
             of_unit[atoms[atoms >= 0]] = model.of_term[atoms >= 0]
+
+        notes = [x.about(name) for name, model in self.models.items() for x in model.whole.notes]
+        if len(empty):
+            notes.append(GroupNote.NO_DATA(count=len(empty), labels=tuple(empty[:5])))
 
         def table(field: str) -> np.ndarray:
             return np.column_stack([getattr(fits, field) for fits in self.fits.values()])
@@ -76,6 +80,7 @@ class FittedGroups(Cloudpickled):
             of_unit=of_unit,
             draws=draws,
             seed=plain_seed(seed),
+            notes=tuple(notes),
         )
 
     def estimates(self) -> dict[str, xr.Dataset]:
@@ -85,7 +90,7 @@ class FittedGroups(Cloudpickled):
             fits, space = self.fits[name], model.whole.space
             known = np.append(fits.status != Status.FAILED, False)[model.of_coordinate]
             [generic] = space.generic_points(0.5, np.random.default_rng(0))
-            points = np.array([fits.theta, np.where(known, fits.theta, generic)])
+            points = space.onto_bounds(np.array([fits.theta, np.where(known, fits.theta, generic)]))
             values = model.whole.natural(points, space.names).items()
             found[name] = space.as_dataset({v: np.where(x == y, x, np.nan) for v, (x, y) in values})
         return found

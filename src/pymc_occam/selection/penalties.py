@@ -385,3 +385,13 @@ def _as_nats(value: object, name: str) -> PenaltyValue:
     if not float(number) > -np.inf:
         raise ValueError(f"The penalty of {name!r} is {number}. It must be a number, or +inf.")
     return PenaltyValue(float(number))
+
+
+def read_fit_penalty(choice: PenaltyChoice, names: Sequence[str]) -> FitPenalty:
+    penalty = read_penalty(choice, names)
+    if isinstance(penalty, PosteriorPenalty):
+        raise ValueError(
+            f"The penalty {choice!r} is for posteriors, and this call ranks fitted models. Its "
+            f"counterpart for those is {'jeffreys' if penalty.name == 'evidence' else 'cv'!r}."
+        )
+    return penalty

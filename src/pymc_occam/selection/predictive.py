@@ -35,7 +35,7 @@ class Predictive:
         return np.searchsorted(drawn, grid, side="right") / len(drawn)
 
     def chances(self, entries: np.ndarray) -> np.ndarray:
-        """The probability that one trial is counted in each of these entries."""
+        """The probability that one trial is counted in each entry; without trials, of its value."""
         raise UnsupportedModelError("Its trials are not known.")
 
 
@@ -56,6 +56,8 @@ class FittedPredictive(Predictive):
         return super().cdf(entries, grid) if exact is None else exact
 
     def chances(self, entries: np.ndarray) -> np.ndarray:
+        if any(variable.latent for variable in self.fit.likelihood.space.variables):
+            return super().chances(entries)
         keys = self.fit.likelihood.observed.term_keys
         return np.exp(self.fit.terms[np.searchsorted(keys, 2 * entries)])
 

@@ -132,8 +132,9 @@ class GroupedGraph:
             how = "is shared by several groups" if SHARED in owners else "acts only in steps"
             raise UnsupportedModelError(
                 f"{whole.space.describe(owners == SHARED if SHARED in owners else shared)} {how}, "
-                "so they cannot be fitted one by one. Give it a value for each group, as with "
-                f"dims={stacked.dim or 'person'!r}; or keep it, and use `compare` on the whole."
+                "so they cannot be fitted one by one. Give it a value for each group: in PyMC with "
+                f"dims={stacked.dim or 'group'!r}, and in Bambi with a formula such as "
+                '"sigma ~ 0 + group". Or keep it, and use `compare` on the whole.'
             )
 
     def terms(self, theta: np.ndarray) -> np.ndarray:

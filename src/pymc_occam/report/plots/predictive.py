@@ -1,14 +1,16 @@
-"""A panel for each model against the data: a rootogram, survival curves or a difference.
+"""A panel for each model against the data, in the display that suits the outcome.
 
 They are drawn from a comparison's curves, so a saved one has them too. ArviZ's own plots of these
 kinds need replicates, which it does not keep.
 """
 
 from collections.abc import Sequence
+from enum import StrEnum
 
 import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
+from scipy.special import betaincinv
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.report.labels import object_array
@@ -29,6 +31,21 @@ _MOST_BARS, _TAIL = 30, 0.01
 _COLUMNS = 3
 
 
+class Display(StrEnum):
+    ROOTOGRAM = "Rootogram"
+    SURVIVAL = "Survival curves"
+    CALIBRATION = "Calibration"
+    MISFIT = "Misfit"
+
+    @classmethod
+    def of(cls, variable: Distribution) -> "Display":
+        if any(len(bins) > 1 for bins in variable.calibration.values()):
+            return cls.CALIBRATION
+        if variable.counted:
+            return cls.ROOTOGRAM
+        return cls.SURVIVAL if variable.follow_up else cls.MISFIT
+
+
 def draw_predictive(
     variable: Distribution, names: Sequence[str], options: Options, ci_prob: float | None = None
 ) -> PlotCollection:
@@ -37,30 +54,55 @@ def draw_predictive(
             f"No model has a curve for {variable.name!r}. A trace needs posterior predictive draws."
         )
     curves = np.array([variable.curves[name] for name in names])
-    band = variable.band(interval_probability(ci_prob))
-    if variable.counted:
-        data, ylabel = _frequencies(variable, curves), "Square root of frequency"
-        shown = [data["fitted"] ** 0.5 - data["observed"] ** 0.5, data["fitted"] ** 0.5]
-    else:
-        data = (
-            _survival(variable, curves, band)
-            if variable.follow_up
-            else _misfit(variable, curves, band)
-        )
-        ylabel = "Survival" if variable.follow_up else "Model's F less the data's"
-        shown = [data[key] for key in ("fitted", "lower", "upper")]
+    probability, xlabel = interval_probability(ci_prob), variable.name
+    match Display.of(variable):
+        case Display.ROOTOGRAM:
+            data = _frequencies(variable, curves)
+            draw, ylabel = _hanging_bars, "Square root of frequency"
+        case Display.SURVIVAL:
+            data = _survival(variable, curves, variable.band(probability))
+            draw, ylabel = _curve_in_band, "Survival"
+        case Display.CALIBRATION:
+            data = _calibration([variable.calibration[name] for name in names], probability)
+            draw, xlabel, ylabel = _dots_on_diagonal, "Fitted probability", "Observed share"
+        case Display.MISFIT:
+            data = _misfit(variable, curves, variable.band(probability))
+            draw, ylabel = _curve_in_band, "Model's F less the data's"
     data, columns = data.assign_coords(model=object_array(names)), min(len(names), _COLUMNS)
     size = (140 + 290 * columns, 60 + 240 * -(-len(names) // columns))
-    canvas = Canvas(data, options, size, len(names), columns)
-    limits = padded(np.concatenate([np.ravel(x) for x in shown]))
+    canvas, limits = Canvas(data, options, size, len(names), columns), _limits(data)
     for i, (panel, style) in enumerate(zip(canvas.panels, options.styles(len(names)), strict=True)):
-        draw = _hanging_bars if variable.counted else _curve_in_band
         draw(panel, data.isel(model=i), style["color"])
-        panel.limits(padded(data["x"].values, 0.05), limits)
-        panel.label(title=wrapped([names[i]])[0], xlabel=wrapped([variable.name])[0])
+        panel.limits(*limits)
+        panel.label(title=wrapped([names[i]])[0], xlabel=wrapped([xlabel])[0])
         if not i % columns:
             panel.label(ylabel=ylabel)
     return canvas.collection
+
+
+def _limits(data: xr.Dataset) -> list[tuple[float, float]]:
+    """Of the two axes, which all panels share."""
+    if "width" in data:
+        x = [data["x"] - data["width"] / 2, data["x"] + data["width"] / 2]
+        y = [data["fitted"] ** 0.5 - data["observed"] ** 0.5, data["fitted"] ** 0.5]
+    else:
+        y = [data["fitted"], data["lower"], data["upper"]]
+        x = [data["x"]] if "x" in data else y
+    return [padded(np.concatenate(parts, axis=None), 0.05) for parts in (x, y)]
+
+
+def _calibration(tables: Sequence[np.ndarray], probability: float) -> xr.Dataset:
+    """By model and bin, with Jeffreys' interval of each observed share."""
+    bins = np.full((len(tables), max(map(len, tables)), 3), np.nan)
+    for own, table in zip(bins, tables, strict=True):
+        own[: len(table)] = table
+    fitted, successes, trials = np.moveaxis(bins, -1, 0)
+    lower, upper = (
+        betaincinv(successes + 0.5, trials - successes + 0.5, (1 + side * probability) / 2)
+        for side in (-1, 1)
+    )
+    columns = {"fitted": fitted, "observed": successes / trials, "lower": lower, "upper": upper}
+    return xr.Dataset({key: (("model", "point"), values) for key, values in columns.items()})
 
 
 def _frequencies(variable: Distribution, curves: np.ndarray) -> xr.Dataset:
@@ -117,3 +159,11 @@ def _curve_in_band(panel: Panel, data: xr.Dataset, color: str) -> None:
         panel.band(*as_steps(x, lower, upper), color="B3", alpha=0.35)
     panel.line(*as_steps(x, observed), color="B1", width=1)
     panel.line(x, data["fitted"].values, color=color, width=1.8)
+
+
+def _dots_on_diagonal(panel: Panel, data: xr.Dataset, color: str) -> None:
+    data = data.dropna("point")
+    panel.line([0, 1], [0, 1], **GUIDE)
+    for at, lower, upper in zip(data["fitted"], data["lower"], data["upper"], strict=True):
+        panel.line([at, at], [lower, upper], color=color, width=1.2)
+    panel.dots(data["fitted"], data["observed"], 5, color=color)
