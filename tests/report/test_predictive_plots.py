@@ -1,4 +1,4 @@
-"""Rootograms and survival curves, by the numbers that they draw."""
+"""Rootograms, survival curves and calibration plots, by the numbers that they draw."""
 
 import numpy as np
 import pymc as pm
@@ -71,3 +71,10 @@ def test_a_calibration_plot_has_the_deciles_of_risk(backend):
         own["upper"], stats.beta.ppf(0.95, successes + 0.5, 20.5 - successes)
     )
     np.testing.assert_allclose(data["observed"].sel(model="flat").dropna("point"), [y.mean()])
+
+
+def test_a_chain_is_calibrated_on_all_its_steps():
+    result = oc.compare({"chain": oc.markov_chain("aaaab" * 20 + "a")}, draws=50)
+    data = oc.plot_predictive(result).data.isel(model=0)
+    np.testing.assert_allclose(data["fitted"], [0, 0.25], atol=1e-12)
+    assert data["upper"][1] == pytest.approx(stats.beta.ppf(0.945, 20.5, 60.5))

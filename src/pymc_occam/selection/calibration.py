@@ -28,7 +28,7 @@ def calibration(
     trials = np.broadcast_to(1 if outcome.trials is None else outcome.trials, used.shape)[used]
     if not ((successes >= 0) & (successes <= trials)).all():
         return {}
-    weights, tables = units.weights[places], {}
+    weights, tables = units.copies[places], {}
     for name, model in models.items():
         observed, entries = units.alignment.datasets[name], units.alignment.entries[name][places]
         try:

@@ -58,6 +58,11 @@ class Units:
         return self.alignment.observed.weights[self.alignment.order]
 
     @property
+    def copies(self) -> np.ndarray:
+        """How many observations each aligned entry stands for, by weight or by pooling."""
+        return self.weights if self.name == "trial" else self.counts[self.of_entry] * self.within
+
+    @property
     def within(self) -> np.ndarray:
         """For each aligned entry, how many times it occurs in one unit of its atom."""
         return self.weights if self.name == "group" else np.ones(len(self.of_entry))

@@ -39,10 +39,10 @@ class Display(StrEnum):
 
     @classmethod
     def of(cls, variable: Distribution) -> "Display":
-        if any(len(bins) > 1 for bins in variable.calibration.values()):
-            return cls.CALIBRATION
         if variable.counted:
             return cls.ROOTOGRAM
+        if any(len(bins) > 1 for bins in variable.calibration.values()):
+            return cls.CALIBRATION
         return cls.SURVIVAL if variable.follow_up else cls.MISFIT
 
 
