@@ -138,7 +138,7 @@ class SampleSpace:
 class RowModel(Protocol):
     """Terms that are each one function of their own row's linear predictors, value and constants.
 
-    The functions take those in that order, as arrays of one shape.
+    The functions take those in that order, as arrays that broadcast.
 
     Attributes
     ----------

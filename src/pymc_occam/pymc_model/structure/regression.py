@@ -193,6 +193,9 @@ def row_model(likelihood: GraphLikelihood) -> GraphRows | None:
 def _run(
     program: Program, inputs: tuple[np.ndarray, ...], careful: bool = False
 ) -> list[np.ndarray]:
-    """The program of scalars, over arrays of one shape."""
-    shape, outputs = inputs[0].shape, program(*(x.ravel() for x in inputs), careful=careful)
-    return [np.broadcast_to(x, inputs[0].size).reshape(shape) for x in outputs]
+    """The program of scalars over arrays. Work on a column alone is shared by its row."""
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    if program.width == 1 and not program.loops:
+        return [np.broadcast_to(x, shape) for x in program.run(*inputs, careful=careful)]
+    outputs = program(*(np.broadcast_to(x, shape).ravel() for x in inputs), careful=careful)
+    return [np.broadcast_to(x, int(np.prod(shape))).reshape(shape) for x in outputs]
