@@ -192,7 +192,7 @@ class _Refitter:
         density, u = self.density, self._some_draws()
         if self.pointwise.members is None or density.prior.discrete or u.shape[1] > _MOST_MAPPED:
             return False
-        return density.terms.has_gradient and np.isfinite(density(2 * u - u.mean(axis=0))).all()
+        return density.terms.has_gradient and all(np.isfinite(density(2 * u - u.mean(axis=0))))
 
     @cached_property
     def _whitened(self) -> Whitened:

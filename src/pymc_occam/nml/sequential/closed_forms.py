@@ -4,7 +4,6 @@ import numpy as np
 from scipy.special import betaln, xlogy
 
 from pymc_occam.core.numerics import IN_MEMORY, chunks
-from pymc_occam.core.regression import NormalRegression
 from pymc_occam.core.sparse import ranks_within
 from pymc_occam.nml.sequential.steps import Method, Plan, Steps, first_sums
 
@@ -63,18 +62,25 @@ class LinearNormal(Method):
 
     The product of those is the root of a ratio of determinants of X'X. With an unknown scale the
     other factor is the same for all data, as the integrand is a Student density.
+
+    The arrays are by step. The columns of `basis` are orthonormal, so that X'X of all the rows has
+    a determinant of one; and `constants` are what a log-density has besides a standard Normal's.
     """
 
     reads_all = False
 
-    def __init__(self, steps: Steps, model: NormalRegression) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        basis: np.ndarray,
+        residuals: np.ndarray,
+        constants: np.ndarray,
+        has_scale: bool,
+    ) -> None:
         super().__init__(steps)
-        values = steps.observed.values[steps.observed.term_keys // 2]
-        residuals, constants = (x[0, steps.terms] for x in model.residuals(values[None]))
-        self.has_scale, self.constants, self.rank = model.has_scale, constants, model.basis.shape[1]
-        # Its columns are orthonormal, so X'X of all the rows has a determinant of one.
+        self.has_scale, self.constants, self.rank = has_scale, constants, basis.shape[1]
         self.squares = float(residuals @ residuals) or 1.0
-        self.matrix = np.column_stack([model.basis[steps.terms], residuals / np.sqrt(self.squares)])
+        self.matrix = np.column_stack([basis, residuals / np.sqrt(self.squares)])
         t = np.arange(2.0, len(residuals) + 1)
         logs = np.diff(xlogy(t, t), prepend=0) / 2 + betaln(0.5, (t - 1) / 2)
         self.later = np.cumsum(np.append(0, (logs - np.log(_TAU_E) / 2)[::-1]))[::-1]

@@ -21,7 +21,10 @@ def choose_method(steps: Steps, ordered: bool, refit: bool) -> Method:
         return Fixed(steps)
     structure = likelihood.structure()
     if regression := structure.normal_regression():
-        return LinearNormal(steps, regression)
+        values = steps.observed.values[steps.observed.term_keys // 2]
+        residuals, constants = (x[0, steps.terms] for x in regression.residuals(values[None]))
+        basis = regression.basis[steps.terms]
+        return LinearNormal(steps, basis, residuals, constants, regression.has_scale)
     space, trial = structure.sample_space()[steps.entries], steps.is_trial
     space = SampleSpace(
         np.where(trial, 0, space.lower),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import permutations
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
 from pymc_occam.errors import FitError, UnsupportedModelError, naming
+from pymc_occam.nml.sequential.refitting import Refitting
 from pymc_occam.nml.sequential.steps import Method, Plan, first_sums
 from pymc_occam.runtime import Runner, substream
 
@@ -26,6 +27,8 @@ _BATCH = 1.0
 _ALL_TAKEN = 30
 # The relative tolerance of the normalisers: with no sampling error, and otherwise at most.
 _FINE, _COARSE = 3e-4, 0.02
+# In nats, a spread that is no more than rounding error.
+_ROUNDING = 1e-9
 _OTHERWISE = 'use another penalty, such as "aic" or "bic"'
 
 
@@ -39,9 +42,10 @@ class Averages(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """By order: each candidate's penalty, the number of steps given, and the first steps."""
+    """By order: each candidate's penalty and its stand-in's, the steps given, and the first."""
 
     penalties: np.ndarray
+    stand_ins: np.ndarray
     given: np.ndarray
     firsts: np.ndarray
 
@@ -98,6 +102,7 @@ class Sequence:
 
         goal, limit = mcse or MCSE, budget or (_MOST if mcse else _USUAL)
         plan = Plan(self.dense, float(np.clip(goal / 5, _FINE, _COARSE)), seed)
+        expected = None
         batches: list[_Batch] = []
         done, wanted = 0, int(np.clip(_CHEAP / 4 / self.seconds(plan.dense), _PILOT, 1000))
         while True:
@@ -108,7 +113,9 @@ class Sequence:
             keys = range(len(batches), len(batches) + parts)
             batches += runner.map(task, self, keys, description="Normalising")
             found = self._checked(_Batch(*map(np.concatenate, zip(*batches, strict=True))))
-            done, (values, errors) = len(found.given), self._controlled(found)
+            if not done and self._stand_in and self._is_tracked(found):
+                expected = self._stand_in.average(goal / 4, runner, limit / 4)
+            done, (values, errors) = len(found.given), self._controlled(found, expected)
             # Steps that diverge must not be skipped, so the dense ones reach well past the usual.
             plan = replace(plan, dense=max(plan.dense, int(1.5 * np.quantile(found.given, 0.75))))
             variance, most = done * errors.max() ** 2, min(limit / each, _MOST_ORDERS)
@@ -124,6 +131,19 @@ class Sequence:
             if done >= needed:
                 return Averages(values, errors, float(found.given.mean()), done)
             wanted = int(min(1.05 * needed + 1, 10 * done))
+
+    @cached_property
+    def _stand_in(self) -> "Sequence | None":
+        """Closed forms in place of refits. Their penalties serve as control variates."""
+        methods = {name: x.stand_in() for name, x in self.methods.items()}
+        return None if methods == self.methods else replace(self, methods=methods)
+
+    def _is_tracked(self, found: _Batch) -> bool:
+        """Whether some refitted penalty follows its stand-in's, and so would gain from its mean."""
+        refitted = [isinstance(x, Refitting) for x in self.methods.values()]
+        with np.errstate(all="ignore"):
+            left = np.var(found.penalties - found.stand_ins, axis=0)
+        return bool(np.any(left < found.penalties.var(axis=0) / 2, where=refitted))
 
     @property
     def _length(self) -> int:
@@ -153,7 +173,10 @@ class Sequence:
             for i, (name, method) in enumerate(self.methods.items()):
                 offsets = first_sums(method.steps.offsets[orders[:, : given.max()]], given)
                 penalties[:, i] = method.penalty(orders, given, scanned[name]) + offsets
-        return _Batch(penalties, given, orders[:, : self.dense])
+        other = not self.ordered and self._stand_in and self._stand_in._run(orders, plan)
+        return _Batch(
+            penalties, other.penalties if other else penalties, given, orders[:, : self.dense]
+        )
 
     def _checked(self, batch: _Batch | None) -> _Batch:
         assert batch is not None
@@ -165,18 +188,25 @@ class Sequence:
             )
         return batch
 
-    def _controlled(self, found: _Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The means and their errors, with the first steps' scores as a control variate."""
+    def _controlled(
+        self, found: _Batch, expected: Averages | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The means and their errors, by regression on the stand-in and the first steps' scores."""
         count, sizes = len(found.given), np.bincount(self.units)
         firsts = found.firsts[:, : int(np.median(found.given)) // sizes[0] * sizes[0]]
-        values = found.penalties.copy()
+        values, errors = np.empty((2, len(self.methods)))
         for i, steps in enumerate(method.steps for method in self.methods.values()):
-            scores = steps.scores + steps.offsets
-            control = (scores - scores.mean())[firsts].sum(axis=1)
-            if np.ptp(sizes) == 0 and firsts.shape[1] % sizes[0] == 0 and control.std() > 1e-9:
-                values[:, i] -= np.cov(values[:, i], control)[0, 1] / control.var(ddof=1) * control
-        errors = values.std(axis=0, ddof=2) / np.sqrt(count)
-        return values.mean(axis=0), np.where(errors > 1e-12, errors, 0.0)
+            scores, controls = steps.scores + steps.offsets, np.zeros((count, 2))
+            if np.ptp(sizes) == 0 and firsts.shape[1] % sizes[0] == 0:
+                controls[:, 0] = (scores - scores.mean())[firsts].sum(axis=1)
+            if expected and np.isfinite(found.stand_ins[:, i]).all():
+                controls[:, 1] = found.stand_ins[:, i] - expected.values[i]
+            controls *= controls.std(axis=0) > _ROUNDING
+            slopes = np.linalg.lstsq(controls - controls.mean(axis=0), found.penalties[:, i])[0]
+            rest = found.penalties[:, i] - controls @ slopes
+            inherited = slopes[1] * expected.errors[i] if expected else 0.0
+            values[i], errors[i] = rest.mean(), np.hypot(rest.std(ddof=3) / count**0.5, inherited)
+        return values, np.where(errors > _ROUNDING, errors, 0.0)
 
 
 def _run_random(plan: Plan, count: int, sequence: Sequence, key: int) -> _Batch:

@@ -241,7 +241,10 @@ class RowPrefixes(Prefixes):
         self._counted = np.arange(-1, longest) < self.counts[:, None]
         rows = np.column_stack([self.next, self.orders[:, :longest]])
         terms = self.steps.terms[np.where(self._counted, rows, self.next[:, None])]
-        self._designs = [x[terms] for x in self.model.designs]
+        # A predictor that all rows share, such as a scale, is held once for each problem.
+        self._designs = [
+            x[terms if (x != x[0]).any() else terms[:, :1]] for x in self.model.designs
+        ]
         self._columns = [x[terms] for x in (self.model.values, *self.model.constants)]
 
     def density(self, i: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -319,6 +322,7 @@ class RowPrefixes(Prefixes):
         size, places = self.steps.likelihood.space.size, self.model.coordinates
         gradient, curvature = np.zeros((len(logs), size)), np.zeros((len(logs), size, size))
         counted = weights > 0
+        designs = [np.broadcast_to(x, (*logs.shape, x.shape[2])) for x in designs]
         for a, x in enumerate(designs):
             own = places[a]
             gradient[:, own] += np.vecmat(np.where(counted, slopes[a], 0.0), x)

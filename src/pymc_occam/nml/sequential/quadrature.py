@@ -201,7 +201,11 @@ class _Integral:
             moved = points[np.where(logs[2] > logs[0], 2, 0), np.arange(len(i))]
             moved = np.clip(moved, start[i] - room[i], start[i] + room[i])
             climbing = (fall < -0.3) & (moved != centre[i]) | (fall < 0) & (bend < 0.25)
-            factor = np.where(climbing, 2.0, np.clip(np.maximum(bend, 1e-9) ** -0.5, 0.1, 4))
+            # A narrow density may underflow at all three points, which then only move apart.
+            hidden = logs.max(axis=0) == -np.inf
+            factor = np.where(
+                climbing | hidden, 2.0, np.clip(np.maximum(bend, 1e-9) ** -0.5, 0.1, 4)
+            )
             centre[i] = np.where(climbing, moved, centre[i])
             scale[i] = np.minimum(scale[i] * factor, room[i] / 8)
             settled = ~climbing & ((np.abs(np.log(factor)) < 0.4) | (scale[i] <= finest))

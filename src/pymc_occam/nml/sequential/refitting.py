@@ -4,13 +4,18 @@ from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
+from scipy.linalg import orth
 
 from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.numerics import IN_MEMORY, chunks
+from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.structure import RowModel, SampleSpace
+from pymc_occam.nml.sequential.closed_forms import Fixed, LinearNormal
 from pymc_occam.nml.sequential.prefixes import ModelPrefixes, Prefixes, RowPrefixes
 from pymc_occam.nml.sequential.quadrature import MOST_LISTED, log_normalisers
 from pymc_occam.nml.sequential.steps import Method, Plan, Steps
+from pymc_occam.optimize.bfgs import AscentSettings
+from pymc_occam.optimize.newton import Quadratics, newton
 from pymc_occam.runtime import substream
 
 # Past the dense steps, the share that is sampled falls as this power of the step's number.
@@ -21,6 +26,10 @@ _INFLUENTIAL = 2.0
 _NODES = 16
 # The tolerance of each fit, as a share of that of a normaliser.
 _FIT_SHARE = 1e-3
+# Columns that are independent by less than this share of the longest count as one.
+_DEPENDENT = 1e-9
+# A term may have no peak, as a count of zero has none. It is then left out.
+_PEAK = AscentSettings(tolerance=1e-12, passes=15)
 
 
 class _Scanned(NamedTuple):
@@ -56,6 +65,28 @@ class Refitting(Method):
             edges = likelihood.constraints and likelihood.constraints.edges
             each *= 10 if edges or not likelihood.hints.smooth else 1
         return float(shares @ each * self._nodes * (1 + 2 * self.searches))
+
+    def stand_in(self) -> Method:
+        """Least squares in the main predictor, with each term a parabola about its own peak."""
+        if (rows := self.rows) is None:
+            return Fixed(self.steps)
+        main, terms = np.argmax([len(x) for x in rows.coordinates]), self.steps.terms
+        pairs = zip(rows.designs, rows.coordinates, strict=True)
+        predictors = [x[terms] @ self.steps.theta[own] for x, own in pairs]
+        inputs = [*predictors, *(x[terms] for x in (rows.values, *rows.constants))]
+
+        def measure(x: np.ndarray, i: np.ndarray) -> Quadratics:
+            own = [x[:, 0] if j == main else column[i] for j, column in enumerate(inputs)]
+            logs, slopes, bends = rows.derivatives(*own)
+            return logs.copy(), slopes[main][:, None].copy(), -bends[main][main][:, None, None]
+
+        fitted, line = predictors[main][:, None], np.array([np.inf])
+        peaks = newton(measure, fitted, ParameterSpace(-line, line, fitted[0], ("",)), _PEAK, True)
+        roots = np.sqrt(np.fmax(measure(peaks.theta, np.arange(len(terms)))[2][:, 0], 0))
+        roots[~peaks.converged] = 0.0
+        basis, residuals = orth(roots * rows.designs[main][terms]), roots * (peaks.theta - fitted)
+        constants = peaks.value + np.log(2 * np.pi) / 2
+        return LinearNormal(self.steps, basis, residuals[:, 0], constants, len(predictors) > 1)
 
     def scan(
         self, orders: np.ndarray, given: np.ndarray, plan: Plan
@@ -120,8 +151,7 @@ class Refitting(Method):
             slopes = forward_jacobian(steps.likelihood.terms, nearby, space)[1][0].T[steps.terms]
             slopes /= np.linalg.norm(slopes, axis=0) + 1e-300
             slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
-        vectors, values, _ = np.linalg.svd(slopes[:, np.isinf(space.upper - space.lower)], False)
-        return vectors[:, values > 1e-9 * values.max(initial=0)]
+        return orth(slopes[:, np.isinf(space.upper - space.lower)], _DEPENDENT)
 
 
 def _shares(count: int, dense: int) -> np.ndarray:

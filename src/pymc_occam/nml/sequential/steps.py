@@ -113,6 +113,10 @@ class Method(ABC):
     def seconds(self, dense: int) -> float:
         """Roughly what one order costs. It is a count of work, so no result depends on a clock."""
 
+    def stand_in(self) -> "Method":
+        """A method with no refits, whose penalty varies with the order much as this one's does."""
+        return self
+
     def scan(self, orders: np.ndarray, given: np.ndarray, plan: Plan) -> tuple[np.ndarray, object]:
         """The first steps that must be given, which are at least `given`; and what was learnt."""
         return given, None
