@@ -45,7 +45,14 @@ class GaussNewtonObjective(Objective):
         moves = np.concatenate([np.zeros_like(joint[:, None]), jacobian * steps[..., None]], axis=1)
         points = (joint[:, None] + moves).reshape(-1, joint.shape[1])
         slopes = self._outer(points, np.repeat(members, moves.shape[1]))[1].reshape(moves.shape)
-        return jacobian @ ((slopes[:, 1:] - slopes[:, :1]) / steps[..., None]).mT
+        changes, size = (slopes[:, 1:] - slopes[:, :1]) / steps[..., None], theta.shape[1]
+        # A scale's cross terms change sign with the residuals. Fisher's scoring drops them, as
+        # their mean is zero; and far from the top they would make a saddle of every point.
+        signs = np.sign(changes[..., size:] * slopes[:, :1, size:])
+        costly = jacobian[..., size:].any(axis=2)
+        scales = ~costly & (np.ptp(signs, axis=2) < 2)
+        crossed = scales[:, None] & costly[:, :, None]
+        return np.where(crossed | crossed.mT, 0.0, jacobian @ changes.mT)
 
     def _joint(self, theta: np.ndarray, members: np.ndarray) -> np.ndarray:
         return np.hstack([theta, self.composition.inner(theta, select_data(self.data, members))])
