@@ -441,3 +441,24 @@ def test_a_cholesky_factor_is_shown_as_deviations_and_correlations(compute_corr)
     np.testing.assert_allclose(table.se[:3], np.r_[sd / 2**0.5, 1 - r**2] / 80**0.5, rtol=1e-3)
     assert fit.estimate["chol"].shape == (3,)
     assert "chol_corr[0, 1]" in repr(fit)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda z, means: pt.repeat(pt.choose(z, [means[0], means[1]]), np.array([2, 1, 3, 2])),
+        lambda z, means: pt.inc_subtensor(
+            pt.zeros(8)[np.arange(8)], means[z][[0, 0, 1, 2, 2, 2, 3, 3]]
+        ),
+    ],
+    ids=["choose and repeat", "increment"],
+)
+def test_labels_are_followed_through_rarer_operations(spell):
+    seen, sizes = np.array([-2.1, -1.4, 2.2, 1.5, 2.9, 1.8, -2.4, -1.0]), [2, 1, 3, 2]
+    with pm.Model():
+        means = pm.Normal("half", 1) * np.array([-1, 1])
+        pm.Normal("y", spell(pm.Bernoulli("z", 0.5, shape=4), means), observed=seen)
+        fit = oc.fit(oc.Candidate(pm.modelcontext(None), latent="z"))
+    each = stats.norm.logpdf(seen, fit.estimate["half"].item() * np.array([[-1], [1]]))
+    by_label = np.add.reduceat(each, np.cumsum(sizes) - sizes, axis=1)
+    assert fit.log_likelihood == pytest.approx(np.sum(np.logaddexp(*by_label) - np.log(2)))

@@ -276,3 +276,19 @@ def test_a_fit_survives_pickling(frame):
     pd.testing.assert_frame_equal(
         pickle.loads(pickle.dumps(oc.compare({"m": fit}))).fits["m"].summary(), fit.summary()
     )
+
+
+def test_euler_maruyama_steps_are_an_autoregression():
+    path = np.cumsum(np.random.default_rng(0).normal(size=80)) % 3
+    with pm.Model():
+        parameters = pm.Flat("pull"), pm.HalfFlat("noise")
+        start = pm.Normal.dist()
+        pm.EulerMaruyama(
+            "y", 0.1, lambda x, a, s: (-a * x, s), parameters, init_dist=start, observed=path
+        )
+        fit = oc.fit()
+    slope = path[1:] @ path[:-1] / (path[:-1] @ path[:-1])
+    errors = path[1:] - slope * path[:-1]
+    assert fit.estimate["pull"].item() == pytest.approx((1 - slope) / 0.1, abs=1e-4)
+    expected = stats.norm.logpdf(errors, 0, np.sqrt(np.mean(errors**2))).sum()
+    assert fit.log_likelihood == pytest.approx(expected)

@@ -195,3 +195,12 @@ def test_a_refit_whose_scale_collapses_scores_minus_infinity():
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=[1.0, 1, 1, 2])
     assert utility(model) == -np.inf
+
+
+def test_labelled_folds_hold_out_whole_rows_of_trials():
+    hits, folds = np.array([3, 7, 4, 9]), np.array(["a", "b", "a", "b"])
+    with pm.Model() as model:
+        pm.Binomial("y", 10, pm.Beta("p", 1, 1), observed=hits)
+    others = [hits[folds != fold].mean() / 10 for fold in folds]
+    expected = stats.binom.logpmf(hits, 10, others).sum()
+    assert utility(model, folds=folds) == pytest.approx(expected, abs=1e-5)

@@ -88,3 +88,22 @@ def test_one_observation_is_not_called_certain():
     text = " ".join(str(oc.compare(coins)).split())
     assert "One observation cannot show how sure" in text
     assert "99%" not in text
+
+
+def test_sensitivity_and_recovery_each_add_a_section():
+    fair = models.built(lambda: pm.Binomial("heads", 20, 0.5, observed=16))
+    biased = models.built(lambda: pm.Binomial("heads", 20, pm.Beta("p", 1, 1), observed=16))
+    coins = {"fair": fair, "biased": biased}
+    page = oc.compare(coins, draws=50).to_html(
+        sensitivity=oc.sensitivity(coins, pm.Bernoulli.dist(0.5), [0, 50], draws=50),
+        recovery=oc.recovery(coins, draws=20, random_seed=1),
+    )
+    assert "The winner changes from biased to fair at a concentration of 18.27." in Page(page).text
+    assert "Whether the models can be told apart" in Page(page).text
+
+
+def test_a_note_of_the_ranking_is_not_repeated_under_the_criteria():
+    coin = {"m": models.built(lambda: pm.Binomial("heads", 5, pm.Beta("p", 1, 1), observed=5))}
+    result = oc.compare(coin, draws=50)
+    text = Page(result.to_html(criteria=oc.criteria(coin, penalties="bic"))).text
+    assert [text.count(note) for note in result.notes] == [1]

@@ -51,6 +51,21 @@ def test_survival_curves_are_kaplan_meiers(staggered):
     assert "Survival curves of t" in result.to_html()
 
 
+def test_detection_limits_give_the_mirror_image_of_kaplan_meier():
+    rng = np.random.default_rng(2)
+    limits = rng.uniform(-1, 0.5, 300)
+    seen = np.maximum(rng.normal(size=300), limits)
+    with pm.Model() as model:
+        pm.Censored("y", pm.Normal.dist(pm.Flat("mean")), limits, None, observed=seen)
+    result = oc.compare({"m": model}, random_seed=1)
+    data = oc.plot_distribution(result).data.squeeze()
+    between = data.isel(point=~np.isin(data["x"], seen) & (data["x"].values > -0.5))
+    mirrored = stats.ecdf(stats.CensoredData.right_censored(-seen, seen == limits)).sf
+    np.testing.assert_allclose(between["mean"], mirrored.evaluate(-between["x"]), atol=1e-9)
+    fitted = stats.norm.cdf(between["x"], result.fits["m"].estimate["mean"].item())
+    np.testing.assert_allclose(between["fitted"], fitted, atol=0.01)
+
+
 @pytest.mark.parametrize("backend", ["matplotlib", "bokeh", "plotly"])
 def test_a_calibration_plot_has_the_deciles_of_risk(backend):
     rng = np.random.default_rng(0)

@@ -48,7 +48,9 @@ def _respelt(node: Apply, point: Point) -> list[Variable] | None:
         [choices] = rest
         if isinstance(op_of(choices), MakeList):
             choices = pt.stack(pt.broadcast_arrays(*choices.owner.inputs))
-        return [pt.take_along_axis(choices, x[None], axis=0)[0]]
+        ndim = max(choices.ndim, x.ndim + 1)
+        choices = pt.expand_dims(choices, tuple(range(1, 1 + ndim - choices.ndim)))
+        return [pt.take_along_axis(choices, pt.atleast_Nd(x, n=ndim), axis=0)[0]]
     if isinstance(op, Repeat) and sources(rest).isdisjoint(point):
         [times] = evaluate(rest, point)
         return [pt.take(x, np.repeat(np.arange(len(times)), times), axis=op.axis)]
