@@ -8,6 +8,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_occam as oc
+from pymc_occam.marginal import corrections
 
 ROWS, COLUMNS = 7, 3
 RNG = np.random.default_rng(3)
@@ -31,7 +32,11 @@ def scattered(u, v, seen):
         (scattered, RNG.normal(size=(ROWS, COLUMNS))),
     ],
 )
-def test_the_integral_and_draws_of_the_effects(write, seen):
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_integral_and_draws_of_the_effects(write, seen, sampled, monkeypatch):
+    if sampled:
+        # Pairs of sites then claim so large an error that importance sampling takes their place.
+        monkeypatch.setattr(corrections, "_SHARE", 10.0)
     with pm.Model() as model:
         terms = write(pm.Normal("u", shape=ROWS)[:, None], pm.Normal("v", shape=COLUMNS), seen)
     index = np.array(list(itertools.product(range(len(NODES)), repeat=COLUMNS)))
