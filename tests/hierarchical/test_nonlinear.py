@@ -336,7 +336,7 @@ def test_a_deep_tree_goes_to_quadrature_only_if_it_must(monkeypatch):
 
     cheap = fit(declare)
     poor = Correction(np.zeros(GROUPS), error=0.5)
-    monkeypatch.setattr("pymc_occam.marginal.likelihood.correct", lambda *_: poor)
+    monkeypatch.setattr("pymc_occam.marginal.rules.correct", lambda *_: poor)
     fine = fit(declare)
     assert "propagation" in cheap.notes[0]
     assert "quadrature" in fine.notes[0]

@@ -14,15 +14,21 @@ from pymc_occam.core.observed import Data, ObservedData
 from pymc_occam.core.sparse import look_up
 from pymc_occam.core.transforms import FoldingTransform
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.marginal import LOO_REMEDY, MOST_DEPTH, MOST_QUADRATIC_DEPTH, integrating
+from pymc_occam.marginal import integrating
 from pymc_occam.marginal.corrections import correct
 from pymc_occam.marginal.integral import Integral, Joint, group_rows
 from pymc_occam.marginal.integrator import Integrator, WarmStart
 from pymc_occam.marginal.mode import find_mode
 from pymc_occam.marginal.model import Integrand, LatentModel
 from pymc_occam.marginal.pilot import RoughSearch, fellner_schall, from_priors, off_the_bound
-from pymc_occam.marginal.propagation import Offset, Propagation
-from pymc_occam.marginal.quadrature import Quadrature, find_tree
+from pymc_occam.marginal.propagation import Propagation
+from pymc_occam.marginal.quadrature import Quadrature
+from pymc_occam.marginal.rules import (
+    NEGLIGIBLE,
+    choose_integrator,
+    fine_at_maximum,
+    is_wasteful,
+)
 from pymc_occam.notes import FitNote
 from pymc_occam.optimize.maximise import Maxima
 from pymc_occam.optimize.optimum import Optimum, find_optimum
@@ -35,27 +41,15 @@ _log = logging.getLogger(__name__)
 _SPREADS, _PRIOR_DRAWS = np.repeat([0.3, 1e-2, 1e-4, 1e-7], 2), 32
 # The change under a parameter's reflection that is put down to rounding.
 _ROUNDING = 1e-8
-# By the depth of the tree, the nodes for each effect at first: if all are Normal, and if not.
-_FIRST_NODES = {1: (9, 31), 2: (7, 15), 3: (5, 11), 4: (5, 7)}
-# A tree of the greatest depth is used only for so many terms, or an evaluation takes a second.
-_MOST_TERMS_IN_DEPTH = 3000
-# The most predictors in a site for a rule of five nodes along each.
-_FINE_DEPTH = 3
 # The first ascent needs the gradient to a few digits only.
 _ROUGH_PRECISION = 1e-4
 # If its rule proves too coarse, the next has about so many nodes along each of two axes.
 _SECOND_NODES = 16
-# A correction that changes by fewer nats than this, in the estimates or between fits, is settled.
-_NEGLIGIBLE = 0.02
 _MOST_REFITS, _FEW_PASSES = 6, 10
 # The global search is made up to this width, with an iterated integral counted as many sweeps.
 _SEARCH_WIDTH, _SWEEPS = 2 * IN_CACHE, 20
 # In a bounded parameter's free coordinate, a move that the likelihood is still smooth over.
 _LONGEST_MOVE = 0.3
-# A smaller correction cannot move the estimates by a noticeable part of a standard error.
-_WORTH_A_SLOPE = 0.2
-# Beyond this many nats for each effect, an estimate of the error is not to be trusted itself.
-_WORST_ERROR = 0.002
 
 
 @dataclass(frozen=True)
@@ -102,7 +96,7 @@ class MarginalLikelihood(Integral):
         self.anchors, self.anchored = anchors, bool(anchors.any())
         with np.errstate(all="ignore"), integrating(names):
             integrator, self.quadrature = choose_integrator(model), None
-            if _is_wasteful(integrator):
+            if is_wasteful(integrator):
                 integrator, self.quadrature = Propagation(model, 5), integrator
             joint = replace(joint, squared=_even(joint, model, point))
         cause = f"the random effects {names}"
@@ -165,7 +159,7 @@ class MarginalLikelihood(Integral):
             change = abs(
                 self.with_integrator(review.integrator).log_likelihood(start[None])[0] - before
             )
-            if review.integrator.points == previous.points and change < _NEGLIGIBLE:
+            if review.integrator.points == previous.points and change < NEGLIGIBLE:
                 review = _Review(previous, review.error + change)
                 break
             _log.debug("Refitting with the integral over %s refined.", self.names)
@@ -240,7 +234,7 @@ class MarginalLikelihood(Integral):
                 break
             before = (rough := self._roughly(integrator)).log_likelihood(point[None])[0]
             end = RoughSearch(rough, passes=_FEW_PASSES).best_from(point[None], end.basis[0])
-            if end.converged[0] and end.value[0] < before + _NEGLIGIBLE:
+            if end.converged[0] and end.value[0] < before + NEGLIGIBLE:
                 break
         return review, point, end
 
@@ -255,7 +249,7 @@ class MarginalLikelihood(Integral):
         if not explore and (on_bound := optimum.diagnosis.on_bound).any():
             rough = self._roughly(integrator)
             end = RoughSearch(rough).best_from(off_the_bound(rough, optimum.theta, on_bound))
-            if end.value[0] > likelihood.log_likelihood(optimum.theta[None])[0] + _NEGLIGIBLE:
+            if end.value[0] > likelihood.log_likelihood(optimum.theta[None])[0] + NEGLIGIBLE:
                 optimum = find_optimum(likelihood, end.theta[0], explore)
         if explore or optimum.status == Status.OK or not self._affords_a_search:
             return optimum
@@ -278,26 +272,7 @@ class MarginalLikelihood(Integral):
     ) -> _Review:
         roots, moves = self.joint.root(theta), self._moves(theta, basis, free)
         with np.errstate(all="ignore"), integrating(self.names):
-            integrator.check(roots)
-            checked, (integrator, error) = integrator, integrator.refined(roots, moves)
-            if isinstance(integrator, Propagation) and integrator.is_step_like(error):
-                raise UnsupportedModelError(
-                    "their spread is so huge that they all but separate the outcomes. Give their "
-                    f"scale a bounded prior. Or: {LOO_REMEDY}"
-                )
-            if not error < integrator.worst:
-                raise UnsupportedModelError(
-                    f"with {integrator.count} nodes for each effect, more still change the "
-                    f"log-likelihood by {error:.2g} nats. That happens when they have several "
-                    f"peaks, or a spread as huge as when each group's outcomes are all alike. "
-                    f"{LOO_REMEDY}"
-                )
-            if not isinstance(integrator, Propagation):
-                if integrator is not checked:
-                    integrator.check(roots)
-                return _Review(integrator, error)
-            integrator, remainder = _corrected(integrator, roots, moves, 1 + self.joint.squared)
-        return _Review(integrator, error + remainder)
+            return _Review(*fine_at_maximum(integrator, roots, moves, 1 + self.joint.squared))
 
     def _moves(self, theta: np.ndarray, basis: np.ndarray, free: np.ndarray) -> np.ndarray:
         """Steps in the roots along each column of a basis, one standard error long or less."""
@@ -310,54 +285,6 @@ class MarginalLikelihood(Integral):
             u + steps * np.where(steps @ transform.folded < 0, -1, 1)[:, None]
         )
         return self.joint.root(moved) - self.joint.root(theta)
-
-
-def choose_integrator(model: LatentModel) -> Integrator:
-    """Exact if the sites are quadratic; else quadrature if the effects form shallow trees."""
-    depth, deepest = model.sites.depth, max(_FIRST_NODES)
-    if model.quadratic and depth <= MOST_QUADRATIC_DEPTH:
-        return Propagation(model, 3)
-    if tree := find_tree(model, deepest - (len(model.sites.of_term) > _MOST_TERMS_IN_DEPTH)):
-        return Quadrature(model, _FIRST_NODES[len(tree.parents)][not model.normal], tree)
-    if not model.normal:
-        raise UnsupportedModelError(
-            f"{np.bincount(model.of_effect).max():,} are tied together and not all are Normal. "
-            f"That is too many for quadrature, and no other method is reliable. {LOO_REMEDY}"
-        )
-    if depth > MOST_DEPTH:
-        raise UnsupportedModelError(
-            f"some rows depend on them through {depth:,} separate linear predictors, and the "
-            f"limit is {MOST_DEPTH}. {LOO_REMEDY}"
-        )
-    return Propagation(model, 5 if depth <= _FINE_DEPTH else 3)
-
-
-def _is_wasteful(integrator: Integrator) -> bool:
-    """Whether it is a deep quadrature, before which expectation propagation is worth a try."""
-    model = integrator.model
-    return model.normal and integrator.axes > _FINE_DEPTH >= model.sites.depth
-
-
-def _corrected(
-    integrator: Propagation, theta: np.ndarray, moves: np.ndarray, powers: np.ndarray | int = 1
-) -> tuple[Propagation, float]:
-    """With the correction at a point and, if that could move the estimates, its slopes."""
-    here = correct(integrator, theta)
-    if not here.error < max(1.0, _WORST_ERROR * integrator.model.size):
-        raise UnsupportedModelError(
-            "too many are tied together for quadrature, and given the data they are so far from "
-            f"Normal that the integral could be off by {here.error:.2g} nats. {LOO_REMEDY}"
-        )
-    whole, steps = ((theta + x) ** powers - theta**powers for x in (moves, moves / 10))
-    slopes, reach = np.zeros((len(theta), len(here.values))), np.linalg.norm(whole, axis=0)
-    reach[reach == 0] = 1.0
-    if abs(here.values.sum()) > _WORTH_A_SLOPE and len(moves):
-        rises = [
-            correct(integrator, theta + x, here.columns).values - here.values for x in moves / 10
-        ]
-        slopes = np.linalg.lstsq(steps / reach, np.nan_to_num(rises), 1e-4)[0] / reach[:, None]
-    offset = Offset(theta, powers, here.values + here.remainder, slopes, 5 * reach)
-    return replace(integrator, offset=offset), here.error
 
 
 def _is_near(optimum: Optimum, theta: np.ndarray) -> bool:
@@ -394,24 +321,3 @@ def _even(joint: Joint, model: LatentModel, theta: np.ndarray) -> np.ndarray:
         reflected = laplace(np.where(np.arange(len(theta)) == i, -theta, theta))
         even[i] = np.allclose(reflected, values, rtol=_ROUNDING, atol=_ROUNDING)
     return even & np.isfinite(values).all()
-
-
-def fine_enough(integrator: Integrator, theta: np.ndarray) -> tuple[Integrator, float]:
-    """The first rule that is fine enough at some points, the first of them typical; its error."""
-    if integrator.model.quadratic:
-        return integrator, 0.0
-    integrator.check(theta[0])
-    values, error = integrator.integrate(theta)[0].sum(axis=1), np.inf
-    while finer := integrator.finer():
-        better = finer.integrate(theta)[0].sum(axis=1)
-        error = np.quantile(np.fmin(np.abs(better - values), 1e9), 0.75, method="lower")
-        if error < _NEGLIGIBLE:
-            break
-        integrator, values = finer, better
-    if not error < integrator.worst:
-        raise UnsupportedModelError(f"More nodes still change the integral by {error:.2g} nats.")
-    if not isinstance(integrator, Propagation):
-        return integrator, float(error)
-    moves = (theta[1:] - theta[0]) / np.sqrt(len(theta))
-    corrected, remainder = _corrected(integrator, theta[0], moves)
-    return corrected, float(error + remainder)

@@ -14,7 +14,8 @@ from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.marginal.conditional import with_counts
 from pymc_occam.marginal.integral import Integral, group_rows
 from pymc_occam.marginal.integrator import WarmStart
-from pymc_occam.marginal.likelihood import MarginalLikelihood, fine_enough
+from pymc_occam.marginal.likelihood import MarginalLikelihood
+from pymc_occam.marginal.rules import fine_enough
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
 from pymc_occam.posterior.evidence import improper_coordinates, log_prior_mass, vagueness
 from pymc_occam.posterior.importance import adapt, bridge_sample, importance_sample

@@ -27,7 +27,8 @@ from pymc_occam.families import family_of
 from pymc_occam.graph.internals import BaseModel
 from pymc_occam.graph.numeric.program import Program
 from pymc_occam.graph.traversal import dependents, sources, value_inputs
-from pymc_occam.marginal.likelihood import MarginalLikelihood, fine_enough
+from pymc_occam.marginal.likelihood import MarginalLikelihood
+from pymc_occam.marginal.rules import fine_enough
 from pymc_occam.pymc_model.bambi import is_bambi, unwrap, with_more_rows
 from pymc_occam.pymc_model.candidate import Candidate
 from pymc_occam.pymc_model.parameters import coordinates_of
