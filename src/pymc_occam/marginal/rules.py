@@ -32,7 +32,10 @@ def choose_integrator(model: LatentModel) -> Integrator:
     if model.quadratic and depth <= MOST_QUADRATIC_DEPTH:
         return Propagation(model, 3)
     if tree := find_tree(model, deepest - (len(model.sites.of_term) > _MOST_TERMS_IN_DEPTH)):
-        return Quadrature(model, _FIRST_NODES[len(tree.parents)][not model.normal], tree)
+        # With a solver in the terms, no more nodes are paid for than a review finds necessary.
+        costly = model.normal and not model.has_gradient
+        first = 3 if costly else _FIRST_NODES[len(tree.parents)][not model.normal]
+        return Quadrature(model, first, tree)
     if not model.normal:
         raise UnsupportedModelError(
             f"{np.bincount(model.of_effect).max():,} are tied together and not all are Normal. "

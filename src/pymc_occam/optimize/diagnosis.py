@@ -138,6 +138,10 @@ def _bounds(
     lower, upper = likelihood.space.lower, likelihood.space.upper
     nearest = np.where(theta - lower <= upper - theta, lower, upper)
     bounded = np.flatnonzero(np.isfinite(nearest) & likelihood.space.continuous)
+    if likelihood.hints.black_box:
+        # A solver is slow at absurd values, so those are tried only if the way there is level.
+        halfway = theta + np.diag(np.where(np.isfinite(nearest), nearest - theta, 0.0))[bounded] / 2
+        bounded = bounded[likelihood.log_likelihood(halfway) >= floor - 1]
     points = np.tile(theta, (len(bounded), 1))
     points[np.arange(len(bounded)), bounded] += (1 - _AT_THE_BOUND) * (nearest - theta)[bounded]
     on_bound = np.isin(np.arange(len(theta)), bounded[likelihood.log_likelihood(points) >= floor])
