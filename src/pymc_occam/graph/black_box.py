@@ -1,5 +1,7 @@
 """Graphs with a black box: an operation, such as a wrapped ODE solver, that has no gradient."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
@@ -10,12 +12,21 @@ from pymc_occam.graph.functions import GraphFunction, pullback_graph
 from pymc_occam.graph.numeric.program import evaluate
 from pymc_occam.graph.traversal import dependents, flatten, is_affine, substitute
 
+# Kept by function, which the copies of a likelihood share.
+_SPLIT = WeakKeyDictionary[GraphFunction, Composition | None]()
+
 
 def split_at_black_boxes(function: GraphFunction) -> Composition | None:
     """The function as a differentiable one of what its last black boxes give.
 
     None if that has no curvature to offer, as when a black box gives the log-likelihood itself.
     """
+    if function not in _SPLIT:
+        _SPLIT[function] = _split(function)
+    return _SPLIT[function]
+
+
+def _split(function: GraphFunction) -> Composition | None:
     (theta, start), expression = function.point, function.expression
     moving = dependents([expression], [theta])
     boxes: list[Variable] = []

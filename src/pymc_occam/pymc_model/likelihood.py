@@ -147,7 +147,7 @@ class GraphLikelihood(Likelihood):
     def composition(self) -> Composition | None:
         if self.terms.has_gradient or not self.hints.black_box:
             return None
-        return self._once(self.terms, partial(split_at_black_boxes, self.terms))
+        return split_at_black_boxes(self.terms)
 
     def cell_counts(self, weights: np.ndarray, data: Data | None) -> None:
         return None
