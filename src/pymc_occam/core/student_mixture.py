@@ -40,12 +40,12 @@ class StudentMixture:
         return self.centres[chosen] + np.matvec(self.roots[chosen], steps)
 
     def stratified(self, batches: int, strata: int, rng: np.random.Generator) -> np.ndarray:
-        """Independent batches of draws, one after another, stratified by component and radius.
+        """A draw for each batch from one stratum of component and radius, and then from the next.
 
         Near a mode the log-density is a function of the radius, so this removes most of its noise.
         """
         size, edges = self.centres.shape[1], np.cumsum(np.append(0.0, self.shares))
-        marks = ((np.arange(strata) + rng.random((batches, strata))) / strata).ravel()
+        marks = (np.arange(strata).repeat(batches) + rng.random(strata * batches)) / strata
         chosen = np.searchsorted(edges[1:-1], marks)
         levels = np.minimum((marks - edges[chosen]) / self.shares[chosen], 1 - EPS)
         steps = rng.standard_normal((len(marks), size))

@@ -17,8 +17,8 @@ from pymc_occam.marginal.propagation import Propagation, site_cholesky
 # Metropolis steps for a batch: the least, and the most, which the first batch has. They are cut
 # while a batch's end is correlated with its start by less than the last number.
 _LEAST_STEPS, _MOST_STEPS, _FORGOTTEN = 2, 16, 0.05
-# By the number of predictors in a site, the nodes along each. More are needed for a huge spread.
-CAVITY_NODES = {1: 9, 2: 7, 3: 5}
+# By the number of predictors in a site, the nodes along each in ever finer rules.
+CAVITY_NODES = {1: (7, 11, 15, 21, 31, 45), 2: (7, 11, 15, 21), 3: (5, 7, 11)}
 # In standard deviations, the last move: of expectation propagation; and of Newton's method, whose
 # result here only places proposals and nodes.
 _PRECISION, _LAST_STEP = 3e-3, 0.6
@@ -88,17 +88,21 @@ def _quadratic(normal: Gaussian, shift: np.ndarray) -> np.ndarray:
 
 
 def cavity_scores(
-    integrator: Integrator, theta: np.ndarray, members: csr_array, sites: np.ndarray
+    integrator: Integrator, members: csr_array, sites: np.ndarray, count: int, theta: np.ndarray
 ) -> np.ndarray:
     """Each unit's log-density given the parameters and all other data, (batch, units).
 
     `members` sums the terms into units, each of which lies within one of `sites`. The rest of the
     data reach a site through its cavity distribution, which is exact if the model is Normal or the
     site shares its effects with no other, and otherwise that of expectation propagation.
+    The rule has `count` nodes along each predictor.
     """
     model, depth = integrator.model, integrator.model.sites.depth
     normal, settled = _approximation(integrator, theta, bool(np.bincount(model.of_site).max() > 1))
-    integrand, (nodes, log_weights) = normal.integrand, product(_site_rule(integrator).rule, depth)
+    integrand, (nodes, log_weights) = (
+        normal.integrand,
+        product(Propagation(model, count).rule, depth),
+    )
     variances = integrand.design.variances(normal.factor.covariance)
     root = site_cholesky(variances, 1e-10 * np.einsum("biis->bis", variances) + 1e-200)[0]
     shift = np.einsum("pj,bijs->bpis", nodes, root)
@@ -121,20 +125,15 @@ def by_unit(members: csr_array, terms: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray((members @ flat.T).T).reshape(*terms.shape[:-1], -1)
 
 
-def _site_rule(integrator: Integrator) -> Propagation:
-    model, count = integrator.model, 3
-    if not model.quadratic:
-        count = CAVITY_NODES.get(model.sites.depth, count)
-        count = max(count, integrator.count) if model.sites.depth == 1 else count
-    return Propagation(model, count, start=integrator.start)
-
-
 def _approximation(
     integrator: Integrator, theta: np.ndarray, propagate: bool
 ) -> tuple[Gaussian, np.ndarray]:
     """The effects' Normal approximation, and the mask of the members for which it has settled."""
     if propagate and not integrator.model.quadratic:
-        tilted, settled = _site_rule(integrator).solve(theta, None, _PRECISION)
+        depth = integrator.model.sites.depth
+        count = max(CAVITY_NODES.get(depth, [3])[0], integrator.count if depth == 1 else 0)
+        rule = Propagation(integrator.model, count, start=integrator.start)
+        tilted, settled = rule.solve(theta, None, _PRECISION)
         return tilted.normal, settled & (tilted.change < 10 * _PRECISION)
     start = integrator.start.expansion
     mode = find_mode(Integrand(integrator.model, theta), start and start.x, _LAST_STEP)

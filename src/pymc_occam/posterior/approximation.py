@@ -42,8 +42,8 @@ _DEFAULT_WORK, _MOST_DRAWS, _MOST_NUMBERS = 1e8, 2_000_000, 1e9
 # Tempering is quicker than compiling and sampling up to so many coordinates and elements.
 _FEW_COORDINATES, _FEW_ELEMENTS = 16, 2500
 _TEMPERED_DRAWS = 2000
-# The draws at which an integral's error is measured; and those that give a posterior mean.
-_PROBES, _AVERAGED = 16, 2000
+# The draws that show the error of an integral, and of each row's; and those for a posterior mean.
+_PROBES, _TYPICAL, _AVERAGED = 16, 4, 2000
 # The share of draws at which an integral may fail, since tails have huge spreads in them.
 _MOST_FAILED = 0.05
 # An iterated integral's error is about the square of this.
@@ -163,9 +163,12 @@ class Approximation:
             if is_improper(self.density, flat, u):
                 self.improper, flat = self.density.prior.space.describe(flat), np.zeros_like(flat)
 
+        typical = self.density.to_box(self.draws.equally_weighted(_TYPICAL, rng))
+        pointwise, error = self.pointwise.refined(typical)
+        self.error += error
+
         def scores() -> tuple[UnitScores, float]:
-            copies = self.units.copies
-            found = leave_out(self.density, self.draws, self.pointwise, copies, flat, rng)
+            found = leave_out(self.density, self.draws, pointwise, self.units.copies, flat, rng)
             return found, found.loo_mcse
 
         return self._precisely(scores, LOO_MCSE, rng)

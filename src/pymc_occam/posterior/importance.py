@@ -127,9 +127,9 @@ def _sample(
     fault = ""
     if not ess > _LEAST * count or (shape > _MOST_PARETO_K and weights.max() > _SMALL_WEIGHT):
         fault = f"the importance weights have a Pareto k of {shape:.2f}"
-    mcse = np.sqrt(len(u) / _STRATA * weights.reshape(-1, _STRATA).sum(axis=1).var(ddof=1))
+    mcse = np.sqrt(len(u) / _STRATA * weights.reshape(_STRATA, -1).sum(axis=0).var(ddof=1))
     log_mass = Estimate(float(log_sum_exp(log_weights, 0) - np.log(len(u))), float(mcse))
-    batches = np.arange(len(u)) // _STRATA
+    batches = np.arange(len(u)) % (len(u) // _STRATA)
     draws = Draws(u, weights, heights, batches, log_mass, fault, proposal, 1 - kept.mean())
     return draws.where(kept)
 

@@ -167,10 +167,13 @@ class _Refitter:
 
     def _bounding_units(self) -> set[int]:
         """Those that alone forbid some parameters, which no draw given them can show."""
-        likelihood, u = self.density.likelihood, self.draws.u
+        likelihood = self.density.likelihood
         if not (likelihood and likelihood.constraints and likelihood.constraints.edges):
             return set()
-        centre, u = self.draws.weights @ u, u[:_PROBES]
+        centre, u = (
+            self.draws.weights @ self.draws.u,
+            self.draws.equally_weighted(_PROBES, self.rng),
+        )
         spread = centre + (u - centre) * np.geomspace(1, _WIDEST_PROBE, len(u))[:, None]
         forbids = self.pointwise.scores(self.density.to_box(spread)) == -np.inf
         return set(np.argmax(forbids[forbids.sum(axis=1) == 1], axis=1).tolist())

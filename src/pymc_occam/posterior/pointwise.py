@@ -25,6 +25,8 @@ from pymc_occam.pymc_model.likelihood import GraphLikelihood
 
 # Beyond so many elements for each draw, integrals without each unit are slower than a sampler.
 _MOST_WORK = 1e6
+# A rule is refined while that moves the total by so many nats, up to so many terms at all nodes.
+_NEGLIGIBLE, _MOST_ELEMENTS = 0.01, 1e7
 
 
 class Partition(NamedTuple):
@@ -53,12 +55,24 @@ class Partition(NamedTuple):
 class Pointwise(NamedTuple):
     """From a batch of parameters to the units' scores, (batch, units), without their `offsets`.
 
-    `members` is set if the scores are sums of the likelihood's own terms.
+    `members` is set if the scores are sums of the likelihood's own terms. `finer` are the
+    same scores by ever finer rules, if they come from one.
     """
 
     scores: Callable[[np.ndarray], np.ndarray]
     offsets: np.ndarray
     members: csr_array | None = None
+    finer: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
+
+    def refined(self, theta: np.ndarray) -> tuple["Pointwise", float]:
+        """By the first rule that is fine enough at these typical points; and its error."""
+        if not self.finer:
+            return self, 0.0
+        other = self._replace(scores=self.finer[0], finer=self.finer[1:])
+        changes = [np.nansum(other.scores(x) - self.scores(x)) for x in theta[:, None]]
+        if (error := float(np.mean(np.abs(changes)))) < _NEGLIGIBLE:
+            return self, error
+        return other.refined(theta) if other.finer else (other, error)
 
 
 def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partition) -> Pointwise:
@@ -79,8 +93,13 @@ def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partiti
     if model.normal and model.sites.depth in CAVITY_NODES and sites.sum(axis=1).max() == 1:
         own = np.zeros(len(offsets), dtype=int)
         own[unit] = model.scored_sites[term]
-        scores = partial(cavity_scores, likelihood.integrator, members=members, sites=own)
-        return Pointwise(scores, offsets)
+        nodes = (3,) if model.quadratic else CAVITY_NODES[model.sites.depth]
+        first, *finer = (
+            partial(cavity_scores, likelihood.integrator, members, own, count)
+            for count in nodes
+            if count in nodes[:2] or count**model.sites.depth * model.width < _MOST_ELEMENTS
+        )
+        return Pointwise(first, offsets, finer=tuple(finer))
     components = model.of_site[model.scored_sites[term]]
     touched = _incidence(unit, components, (len(offsets), model.components))
     colours = colour(csr_array(touched.T))
