@@ -19,12 +19,16 @@ import pymc_occam as oc
 COVERED = (
     "regression",
     "wide regression",
+    "wide regression, unknown scale",
+    "constrained means",
     "centred schools",
     "non-centred schools",
     "effect for each row",
     "grouped, by group",
     "mixture",
 )
+# A Normal posterior is refitted exactly, and then states no error.
+ROUNDING = 1e-9
 QUIETLY = {"progressbar": False, "random_seed": 1}
 
 
@@ -158,7 +162,7 @@ def coverage(seeds=20):
                 errors[penalty].append(abs(row["utility"] - getattr(known, penalty)))
                 stated[penalty].append(row["penalty_mcse"])
     for penalty, own in errors.items():
-        share = np.mean(own < 2 * np.array(stated[penalty]))
+        share = np.mean(own < 2 * np.array(stated[penalty]) + ROUNDING)
         print(f"{penalty}: {share:.1%} of {len(own)} within two errors; at worst {max(own):.2f}")
 
 

@@ -114,3 +114,19 @@ def test_a_black_box_that_draws_random_numbers_is_refused():
     rng = np.random.default_rng(0)
     with pytest.raises(oc.FitError, match="fix its seed"):
         oc.fit(kinetics(black_box(lambda rates: closed_form(rates) + rng.normal(0, 0.02, 24))))
+
+
+def test_random_effects_pass_through_a_black_box():
+    rng, calls = np.random.default_rng(0), []
+    y = np.exp(-np.outer(rng.lognormal(-2, 0.3, 8), TIMES)).ravel() + rng.normal(0, 0.05, 192)
+
+    def fitted(curve):
+        with pm.Model() as model:
+            logs = pm.Normal("logs", pm.Normal("mu", -2), pm.HalfNormal("tau"), shape=8)
+            pm.Normal("y", curve(pt.exp(logs)), pm.HalfNormal("sigma", 0.1), observed=y)
+        return oc.fit(model)
+
+    found = fitted(black_box(lambda rates: np.exp(-np.outer(rates, TIMES)).ravel(), calls))
+    expected = fitted(lambda rates: pt.exp(-rates[:, None] * TIMES).ravel())
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, abs=1e-3)
+    assert len(calls) < 4000

@@ -242,6 +242,36 @@ def test_sampled_steps_agree_with_the_closed_form(monkeypatch):
     assert found.penalty[0] == pytest.approx(exact.penalty[0], abs=3.5 * found.penalty_mcse[0])
 
 
+def test_a_stand_in_cuts_the_error_and_keeps_the_mean(monkeypatch):
+    x = np.column_stack([np.ones(20), RNG(6).normal(size=20)])
+    model = regression("normal", x, RNG(7).normal(size=20))
+    exact = table(model, mcse=0.01).iloc[0]
+    monkeypatch.setattr(GraphStructure, "normal_regression", lambda _: None)
+    found = table(model, mcse=0.3).iloc[0]
+    assert abs(found.penalty - exact.penalty) < 3 * found.penalty_mcse + 0.02 < 0.3
+
+
+def test_a_weibull_series_whose_first_steps_are_fitted_almost_exactly():
+    # The fit to the first three has a density that underflows at the fourth.
+    y = np.exp([0.0, 1.0, 1.5, 1.7505, 3.5, 2.0])
+
+    def top(logs):
+        def loss(p):
+            z = (logs[1:] - p[0] - p[1] * logs[:-1]) * np.exp(p[2])
+            return -np.sum(p[2] + z - np.exp(z) - logs[1:])
+
+        line = np.polyfit(logs[:-1], logs[1:], 1)
+        spread = np.std(logs[1:] - np.polyval(line, logs[:-1]))
+        return -optimize.minimize(loss, [*line[::-1], -np.log(spread)], method="Nelder-Mead").fun
+
+    with pm.Model() as model:
+        scale = pm.math.exp(Normal("a") + Normal("b") * np.log(y[:-1]))
+        pm.Weibull("y", HalfNormal("k"), scale, observed=y[1:])
+    found = table(model).iloc[0]
+    assert found.log_score == pytest.approx(top(np.log(y)), abs=1e-3)
+    assert np.isfinite(found.penalty)
+
+
 def test_criteria_adds_the_column_where_nml_is_infinite_and_it_is_cheap():
     found = oc.criteria({"normal": normal(), "log": lognormal()})
     assert found["snml"].tolist() == pytest.approx(table(normal(), lognormal()).utility.tolist())

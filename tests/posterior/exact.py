@@ -229,6 +229,7 @@ CASES = {
     "local level": local_level,
     "regression": regression,
     "wide regression": wide_regression,
+    "wide regression, unknown scale": lambda: regression(60, 20),
     "centred schools": lambda: eight_schools(True),
     "non-centred schools": lambda: eight_schools(False),
     "effect for each row": effect_for_each_row,

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from posterior import exact
-from scipy import stats
+from scipy import special, stats
 
 import pymc_occam as oc
 from pymc_occam.posterior import approximation
@@ -20,6 +20,9 @@ def test_loo_and_evidence(case):
     loo = scored(known.model, "loo", unit=known.unit)
     evidence = loo.with_penalty("evidence").table.iloc[0]
     assert loo.table["utility"].item() == pytest.approx(known.loo, abs=0.2)
+    assert (
+        abs(loo.table["utility"].item() - known.loo) < 3 * loo.table["penalty_mcse"].item() + 0.02
+    )
     assert evidence["utility"] == pytest.approx(known.evidence, abs=0.05)
     assert loo.table["status"].item() == evidence["status"] == "ok"
 
@@ -100,3 +103,40 @@ def test_weights_equal_repeated_rows():
         both = oc.compare({"a": weighted, "b": rows}, penalty=penalty, random_seed=1).table
         alone = scored(weighted, penalty).table
         assert np.ptp([*both["utility"], *alone["utility"]]) < 0.08
+
+
+def test_a_row_given_the_one_other_in_its_group():
+    rng, grid = np.random.default_rng(0), np.linspace(-6, 8, 1401)[:, None, None]
+    y = rng.poisson(np.exp(rng.normal(2, 1, (100, 1))), (100, 2))
+    with pm.Model() as model:
+        pm.Poisson("y", pm.math.exp(pm.Normal("u", 2, 1, shape=(100, 1))), observed=y)
+    prior, rows = stats.norm(2, 1).logpdf(grid), stats.poisson(np.exp(grid)).logpmf(y)
+    both = special.logsumexp(prior + rows.sum(axis=2, keepdims=True), axis=0)
+    expected = np.sum(both - special.logsumexp(prior + rows, axis=0))
+    found = scored(oc.Candidate(model, latent=["u"]), "loo").table["utility"].item()
+    assert found == pytest.approx(expected, abs=0.02)
+
+
+def test_a_row_given_its_group_under_gamma_effects():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(rng.gamma(3, 1, (15, 1)), (15, 3))
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("u", 3, 1, shape=(15, 1)), observed=y)
+    expected = stats.nbinom(3 + y.sum(axis=1, keepdims=True) - y, 3 / 4).logpmf(y).sum()
+    found = scored(oc.Candidate(model, latent=["u"]), "loo").table["utility"].item()
+    assert found == pytest.approx(expected, abs=0.01)
+
+
+def test_skewed_effects_are_drawn_with_their_tails():
+    rng, grid = np.random.default_rng(0), np.linspace(-14, 14, 1401)[:, None]
+    y = rng.binomial(1, special.expit(rng.normal(0, 2.5, (100, 1))), (100, 4))
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("u", 0, 2.5, shape=(100, 1)), observed=y)
+    tree = scored(oc.Candidate(model, latent=["u"]), "loo").posteriors["m"]
+    logs = stats.norm(0, 2.5).logpdf(grid) + stats.binom(4, special.expit(grid)).logpmf(y.sum(1))
+    shares = special.softmax(logs, axis=0)
+    mean = np.sum(shares * grid, axis=0)
+    z = (tree.posterior["u"].values[..., 0] - mean) / np.sqrt(
+        np.sum(shares * (grid - mean) ** 2, 0)
+    )
+    assert (z[..., y.all(axis=1)].mean(), z.std()) == pytest.approx((0, 1), abs=0.015)

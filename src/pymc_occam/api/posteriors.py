@@ -1,7 +1,6 @@
 """Finds the candidates' posteriors on the same units, and ranks them by LOO, WAIC or evidence."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -9,20 +8,21 @@ import numpy as np
 import xarray as xr
 
 from pymc_occam.api.arguments import Model
-from pymc_occam.errors import OccamError, UnsupportedModelError, for_each
+from pymc_occam.errors import OccamError, UnsupportedModelError, for_each, for_each_name
 from pymc_occam.notes import ModelNote, Note, PosteriorNote
 from pymc_occam.optimize.fit import Fit
-from pymc_occam.posterior.evidence import check_proper
-from pymc_occam.posterior.model import ModelReader, Posterior, Wanted
+from pymc_occam.posterior.approximation import Posterior, Wanted
+from pymc_occam.posterior.model import ModelReader
 from pymc_occam.posterior.pointwise import Partition
+from pymc_occam.posterior.psis import Evidence, UnitScores
+from pymc_occam.posterior.sampler import CHAINS, DRAWS
 from pymc_occam.posterior.traces import Trace, check_row_labels, is_trace, read_trace
 from pymc_occam.pymc_model.datatree import TraceLayout
 from pymc_occam.runtime import Runner, Seed, substream
-from pymc_occam.runtime.progress import progress
 from pymc_occam.runtime.workers import Cloudpickled
 from pymc_occam.selection.candidates import needs_repeating
 from pymc_occam.selection.distribution import Distributions, describe_distributions
-from pymc_occam.selection.evidence import ModelEvidence, rank_by_evidence
+from pymc_occam.selection.evidence import rank_by_evidence
 from pymc_occam.selection.leave_out import (
     ScoredPosterior,
     check_units,
@@ -38,6 +38,8 @@ from pymc_occam.selection.units import UnitChoice, Units
 
 # A trace's groups that are as large as its draws times the data, and that a result does not keep.
 _POINTWISE = ("log_likelihood", "posterior_predictive")
+# The data sets that are drawn from a posterior for plots.
+_REPLICATES = 1000
 
 
 @dataclass
@@ -51,41 +53,36 @@ class _OfModel(Predictive):
 
     @cached_property
     def replicates(self) -> np.ndarray:
-        own, rng = self.posterior.approximation, substream(self.seed)
-        return replicate(own.likelihood, own.parameters(1000, rng), rng)
+        own, rng = self.posterior, substream(self.seed)
+        return replicate(own.likelihood, own.parameters(_REPLICATES, rng), rng)
 
     def datatree(self) -> xr.DataTree:
-        return self.posterior.to_datatree(self.layout, substream(self.seed))
+        own, rng = self.posterior, substream(self.seed)
+        if own.chains is not None:
+            return own.chains
+        theta = own.parameters(CHAINS * DRAWS, rng)
+        return self.layout.datatree(own.likelihood, theta, CHAINS, rng, own.method)
 
-    def scored(self) -> ScoredPosterior:
-        self.posterior.score(Wanted(leave_out=True, evidence=False))
-        scores, own = self.posterior.scores, self.posterior.approximation
-        assert scores is not None
-        error, notes = self._trust(for_evidence=False)
+    def scored(self) -> ScoredPosterior[UnitScores]:
         # The units have their own note of missing values.
-        notes = tuple(note for note in notes if note.code is not ModelNote.MISSING)
-        return ScoredPosterior(scores, max(len(own.draws.u), 4000), own.method, error, notes)
+        notes = tuple(note for note in self.notes if note.code is not ModelNote.MISSING)
+        return self._trusted(self.posterior.scores, notes)
 
-    def evidence(self) -> ModelEvidence:
-        own = self.posterior.approximation
-        if self.posterior.evidence is None:
-            check_proper(own.density.prior)
-            self.posterior.score(Wanted(leave_out=False, evidence=True))
-        assert self.posterior.evidence is not None
-        (value, mcse), terms, observed, vague = self.posterior.evidence
-        error, notes = self._trust(for_evidence=True)
-        return ModelEvidence(value, mcse, terms, observed, vague, own.method, error, notes)
+    def evidence(self) -> ScoredPosterior[Evidence]:
+        return self._trusted(self.posterior.evidence, self.notes)
 
-    def _trust(self, for_evidence: bool) -> tuple[float, tuple[Note, ...]]:
-        if fault := self.posterior.fault(for_evidence):
-            return np.inf, (*self.notes, PosteriorNote.FAILED_DIAGNOSTICS(fault=fault))
-        return self.posterior.approximation.error, self.notes
+    def _trusted[T](self, scores: T, notes: tuple[Note, ...]) -> ScoredPosterior[T]:
+        own, error = self.posterior, self.posterior.error
+        if fault := own.fault(isinstance(scores, Evidence)):
+            error, notes = np.inf, (*notes, PosteriorNote.FAILED_DIAGNOSTICS(fault=fault))
+        samples = max(len(own.draws.u), CHAINS * DRAWS)
+        return ScoredPosterior(scores, samples, own.method, error, notes)
 
 
 class _OfTrace(Predictive):
     """A posterior known only through its draws' log-likelihood."""
 
-    def __init__(self, trace: Trace, scores: ScoredPosterior) -> None:
+    def __init__(self, trace: Trace, scores: ScoredPosterior[UnitScores]) -> None:
         super().__init__(trace.replicates())
         self.scores = scores
         self.tree = trace.tree.drop_nodes(_POINTWISE, errors="ignore")
@@ -93,10 +90,10 @@ class _OfTrace(Predictive):
     def datatree(self) -> xr.DataTree:
         return self.tree
 
-    def scored(self) -> ScoredPosterior:
+    def scored(self) -> ScoredPosterior[UnitScores]:
         return self.scores
 
-    def evidence(self) -> ModelEvidence:
+    def evidence(self) -> ScoredPosterior[Evidence]:
         raise _no_evidence()
 
 
@@ -168,14 +165,14 @@ def find_posteriors(
         check_units(units)
     wanted = wanted._replace(leave_out=wanted.leave_out and units.counts.sum() > 1)
 
-    def start(name: str) -> Posterior | None:
+    def start(name: str) -> Callable | None:
         of_entry = np.full(len(units.alignment.datasets[name].values), -1)
         of_entry[units.alignment.entries[name]] = units.of_entry
         model, partition = models[name], Partition(of_entry, units.counts)
         return model.start(partition, wanted, strict, options.seed, name)
 
-    started = for_each(start, {name: name for name in models})
-    found = runner.map(_find, None, started.values(), description="Finding posteriors")
+    tasks = for_each_name(start, models).values()
+    found = runner.map(_run, None, tasks, description="Finding posteriors")
     done = dict(zip(models, found, strict=True))
 
     def finish(name: str) -> _OfModel | _OfTrace:
@@ -183,9 +180,6 @@ def find_posteriors(
             return _OfTrace(given, score_trace(name, given, units, runner, "trace" * bool(models)))
         result = given.finish(done[name], runner)
         if isinstance(result, Posterior):
-            # A refusal is raised again when that score is asked for.
-            with progress("Scoring", 1, visible=runner.progressbar), suppress(OccamError):
-                result.score(result.wanted)
             return _OfModel(result, given.layout, given.notes, options.seed)
         # A trace has one term for a count of trials, where a likelihood has one for each cell.
         datasets = units.alignment.datasets | {name: result.observed}
@@ -193,7 +187,7 @@ def find_posteriors(
         notes = (*given.notes, *scores.notes)
         return _OfTrace(result, scores._replace(notes=notes))
 
-    return Posteriors(for_each(finish, {name: name for name in read}), units, unit, options.seed)
+    return Posteriors(for_each_name(finish, read), units, unit, options.seed)
 
 
 def _read(
@@ -206,8 +200,8 @@ def _read(
     return read_trace(given)
 
 
-def _find(_: None, posterior: Posterior | None) -> Posterior | OccamError | None:
-    return posterior and posterior.found()
+def _run(_: None, task: Callable | None) -> Posterior | OccamError | None:
+    return task() if task else None
 
 
 def _no_evidence() -> UnsupportedModelError:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
 
 def sum_by(index: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
@@ -28,6 +29,14 @@ def look_up(index: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The transpose of `sum_by`: the values at `index`, with zero for nothing."""
     padded = np.concatenate([values, np.zeros((*values.shape[:-1], 1))], axis=-1)
     return padded.take(index, axis=-1)
+
+
+def by_unit(members: csr_array, terms: np.ndarray) -> np.ndarray:
+    """``terms @ members.T`` along the last axis, touching only the terms that are members."""
+    lengths, taken = np.diff(members.indptr), terms.take(members.indices, axis=-1) * members.data
+    if (lengths == 1).all():
+        return taken
+    return sum_by(np.repeat(np.arange(len(lengths)), lengths), taken, len(lengths))
 
 
 def flat_positions(shape: tuple[int, ...]) -> np.ndarray:

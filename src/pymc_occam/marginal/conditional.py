@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pymc_occam.core.numerics import IN_CACHE, chunks
-from pymc_occam.core.sparse import sum_by
+from pymc_occam.core.sparse import by_unit, sum_by
 from pymc_occam.core.student_mixture import log_sum_exp
 from pymc_occam.marginal.integrator import Integrator, WarmStart, product
 from pymc_occam.marginal.mode import Gaussian, find_mode
@@ -115,14 +115,6 @@ def cavity_scores(
         without += excess.take(sites, axis=2)
     scores = -_log_normal_mean(without, nodes, log_weights, model.quadratic)
     return np.where(settled[:, None], scores, np.nan)
-
-
-def by_unit(members: csr_array, terms: np.ndarray) -> np.ndarray:
-    """The terms, along their last axis, summed into units."""
-    if (np.diff(members.indptr) == 1).all():
-        return terms.take(members.indices, axis=-1) * members.data
-    flat = terms.reshape(-1, terms.shape[-1])[:, : members.shape[1]]
-    return np.ascontiguousarray((members @ flat.T).T).reshape(*terms.shape[:-1], -1)
 
 
 def _approximation(

@@ -1,47 +1,54 @@
-"""One reading of a model, its posterior by a method that suits it, and what that gives."""
+"""The posterior under one reading of a model, by the first method that passes its checks."""
 
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
+import xarray as xr
 
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.core.observed import ObservedData
-from pymc_occam.core.student_mixture import systematic_sample
-from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.errors import OccamError, UnsupportedModelError
 from pymc_occam.marginal.conditional import with_counts
 from pymc_occam.marginal.integral import Integral, group_rows
 from pymc_occam.marginal.integrator import WarmStart
 from pymc_occam.marginal.likelihood import MarginalLikelihood
 from pymc_occam.marginal.rules import fine_enough
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
-from pymc_occam.posterior.evidence import improper_coordinates, log_prior_mass, vagueness
+from pymc_occam.posterior.evidence import (
+    check_proper,
+    improper_coordinates,
+    log_prior_mass,
+    vagueness,
+)
 from pymc_occam.posterior.importance import adaptive_sample, bridge_sample, importance_sample
 from pymc_occam.posterior.leave_out import leave_out
 from pymc_occam.posterior.modes import find_modes
 from pymc_occam.posterior.pointwise import Partition, Pointwise, read_pointwise
 from pymc_occam.posterior.propriety import is_improper
-from pymc_occam.posterior.psis import STRETCHES, UnitScores
+from pymc_occam.posterior.psis import STRETCHES, Evidence, UnitScores
+from pymc_occam.posterior.sampler import chain_fault
 from pymc_occam.posterior.tempering import temper
 from pymc_occam.pymc_model.prior import Prior
 from pymc_occam.pymc_model.read import conditional
-
-_log = logging.getLogger(__name__)
 
 EXACT, IMPORTANCE, TEMPERING = "exact", "importance sampling", "tempering"
 # The Monte Carlo errors that are asked by default, in nats.
 LOO_MCSE, EVIDENCE_MCSE = 0.08, 0.02
 # No Student mixture follows a posterior in more coordinates than this, or more discrete ones.
 _MOST_COORDINATES, _MOST_DISCRETE = 120, 3
-# A default error is pursued up to so many elements, which take a few seconds; and any error up
-# to so many draws, and so many numbers in a matrix of draws by units.
-_DEFAULT_WORK, _MOST_DRAWS, _MOST_NUMBERS = 1e8, 2_000_000, 1e9
+# A default error is pursued up to so many elements and draws, which take a few seconds; and any
+# error up to so many draws, and so many numbers in a matrix of draws by units.
+_DEFAULT_WORK, _DEFAULT_DRAWS, _MOST_DRAWS, _MOST_NUMBERS = 1e8, 100_000, 2_000_000, 1e9
+# A new sample is so many times what the error calls for, lest a third one be needed.
+_MARGIN = 1.3
 # Tempering is quicker than compiling and sampling up to so many coordinates and elements.
 _FEW_COORDINATES, _FEW_ELEMENTS = 16, 2500
-_TEMPERED_DRAWS = 2000
+# Its draws; the factor by which they grow at most; and the excess of error that is worth it.
+_TEMPERED_DRAWS, _MOST_GROWTH, _GROSS = 2000, 4, 3.0
+# A bridge has failed beyond an error of so many nats, or so many errors from tempering's answer.
+_MOST_MCSE, _APART = 0.5, 4.0
 # The draws that show the error of an integral, and of each row's; and those for a posterior mean.
 _PROBES, _TYPICAL, _AVERAGED = 16, 4, 2000
 # The share of draws at which an integral may fail, since tails have huge spreads in them.
@@ -50,35 +57,36 @@ _MOST_FAILED = 0.05
 _PRECISION = 2e-4
 
 
-class Evidence(NamedTuple):
-    """The log marginal likelihood; and the posterior mean of each of `observed`'s terms."""
-
-    estimate: Estimate
-    terms: np.ndarray
-    observed: ObservedData
-    vagueness: dict[str, float]
+class Wanted(NamedTuple):
+    leave_out: bool
+    evidence: bool
 
 
-class Approximation:
-    """The posterior of a likelihood's parameters, given the entries that are in some unit.
+class Posterior:
+    """That of a likelihood's parameters, given the entries that are in some unit.
+
+    It needs no model of the user's, and so runs on any worker.
 
     Attributes
     ----------
-    rows
-        The likelihood given any latent variables.
-    error
-        In nats, that of the integral over those.
+    rows, error
+        The likelihood given any latent variables; and in nats, the error of the integral over them.
     separated
         Whether there may be separate modes, which chains would not weigh rightly.
     improper
         The variables with improper priors, if the posterior has been found to be improper too.
+    chains
+        A sampler's trace, if the draws are its.
     """
 
     draws: Draws
+    chains: xr.DataTree | None = None
     improper: str = ""
 
-    def __init__(self, likelihood: Likelihood, units: Partition, mcse: float | None) -> None:
-        self.units, self.mcse, self.rows = units, mcse, conditional(likelihood)
+    def __init__(
+        self, likelihood: Likelihood, units: Partition, mcse: float | None, rng: np.random.Generator
+    ) -> None:
+        self.units, self.mcse, self.rng, self.rows = units, mcse, rng, conditional(likelihood)
         self.method, self.error, concave = "", 0.0, likelihood.hints.unimodal
         if (extra := self.rows.observed.scored & (units.of_entry < 0)).any():
             self.rows = self.rows.with_observed(self.rows.observed.conditioned_on(extra))
@@ -86,12 +94,9 @@ class Approximation:
         if isinstance(likelihood, MarginalLikelihood):
             # A prior is on a scale, and not on the variance that a fit climbs.
             joint = replace(likelihood.joint, squared=np.zeros(likelihood.space.size, dtype=bool))
-            integrator, concave = (
-                with_counts(likelihood.first, self.rows.observed.counts),
-                likelihood.hints.linear,
-            )
+            integrator = with_counts(likelihood.first, self.rows.observed.counts)
             parameters = [p for p in parameters if p.span.start >= joint.size]
-            integrator = integrator.roughly(_PRECISION)
+            integrator, concave = integrator.roughly(_PRECISION), likelihood.hints.linear
             integrator.model.observed = self.rows.observed
             grouped = group_rows(integrator.model, likelihood.observed.dependence)
             likelihood = Integral(joint, integrator, *grouped)
@@ -109,7 +114,43 @@ class Approximation:
     def pointwise(self) -> Pointwise:
         return read_pointwise(self.likelihood, self.rows, self.units)
 
-    def by_importance(self, rng: np.random.Generator) -> bool:
+    @np.errstate(all="ignore")
+    def found(self, wanted: Wanted, samplable: bool) -> "Posterior | OccamError | None":
+        """With its draws and scores; None if it needs a sampler; or why this reading fails.
+
+        It is `samplable` if `pm.sample` would draw from the same posterior.
+        """
+        try:
+            _ = wanted.leave_out and self.pointwise
+            if not self.by_importance():
+                last = not samplable or (wanted.evidence and self.separated)
+                few = self.density.space.size <= _FEW_COORDINATES
+                if not (last or (few and self.density.cost <= _FEW_ELEMENTS)):
+                    return None
+                self._temper()
+                if self.draws.fault and not last:
+                    return None
+            self.score(wanted)
+        except UnsupportedModelError as error:
+            return error
+        return self
+
+    def score(self, wanted: Wanted) -> None:
+        _ = wanted.leave_out and self.scores, wanted.evidence and self.evidence
+
+    def fault(self, for_evidence: bool) -> str:
+        """Which diagnostic has failed, in words; empty if none has."""
+        if self.improper:
+            return f"it is improper, so give {self.improper} a proper prior"
+        if self.draws.fault or self.chains is None or not for_evidence:
+            return self.draws.fault
+        if "evidence" in vars(self) and self.evidence.mcse > _MOST_MCSE:
+            return "bridge sampling could not find the evidence from the draws"
+        if self.separated:
+            return "chains do not weigh separate modes rightly, as the model alone would"
+        return chain_fault(self.chains, self.draws.u)
+
+    def by_importance(self) -> bool:
         """Whether an importance sample from the modes passes its checks."""
         if not (size := self.density.space.size):
             self._refine(u := np.zeros((1, 0)))
@@ -119,80 +160,61 @@ class Approximation:
             return True
         if size > _MOST_COORDINATES or len(self.density.prior.discrete) > _MOST_DISCRETE:
             return False
-        warm = self.likelihood.integrator.start if self._is_integral else WarmStart()  # type: ignore[attr-defined]
+        integral = self.likelihood if isinstance(self.likelihood, Integral) else None
+        warm = integral.integrator.start if integral else WarmStart()
         warm.follows = True
-        mixture, complete = find_modes(self.density, rng)
+        mixture, complete = find_modes(self.density, self.rng)
         warm.follows, self.separated = False, self.separated or len(mixture.shares) > 1
         if not complete:
             return False
-        self._refine(
-            np.vstack([mixture.centres[np.argmax(mixture.shares)], mixture.draw(_PROBES, rng)])
-        )
-        if (draws := adaptive_sample(self.density, mixture, rng)) is None:
+        heaviest = mixture.centres[np.argmax(mixture.shares)]
+        self._refine(np.vstack([heaviest, mixture.draw(_PROBES, self.rng)]))
+        if (draws := adaptive_sample(self.density, mixture, self.rng)) is None:
             return False
-        if self._is_integral and draws.lost > _MOST_FAILED and not self.is_limited:
+        limited = self.rows.potentials or self.likelihood.constraints
+        if integral and draws.lost > _MOST_FAILED and not limited:
             raise UnsupportedModelError("The integral fails in a part of the posterior.")
         self.draws, self.method = draws, IMPORTANCE
         return True
 
-    @property
-    def tempers_quickly(self) -> bool:
-        density = self.density
-        return density.space.size <= _FEW_COORDINATES and density.cost <= _FEW_ELEMENTS
-
-    def by_tempering(self, rng: np.random.Generator) -> bool:
-        self.draws, self.method = temper(self.density, _TEMPERED_DRAWS, rng), TEMPERING
-        self._refine(self.draws.equally_weighted(_PROBES, rng), reweigh=True)
-        return not self.draws.fault
-
-    def by_chains(
-        self, values: Mapping[str, np.ndarray], method: str, rng: np.random.Generator
-    ) -> None:
+    def by_chains(self, tree: xr.DataTree, values: Mapping[str, np.ndarray], method: str) -> None:
         """Take a sampler's draws of the variables, chain after chain."""
-        u = self.density.from_box(self.density.prior.locate(values), rng)
+        u = self.density.from_box(self.density.prior.locate(values), self.rng)
         self._refine(u[:: 1 + len(u) // _PROBES])
-        count, heights = len(u), self.density(u)
-        batches = np.arange(count) * min(count, STRETCHES) // count
-        self.draws = Draws(u, np.full(count, 1 / count), heights, batches)
-        self.method = method
+        batches = np.arange(len(u)) * min(len(u), STRETCHES) // len(u)
+        self.draws = Draws(u, np.full(len(u), 1 / len(u)), self.density(u), batches)
+        self.chains, self.method = tree, method
 
-    def leave_out(self, rng: np.random.Generator) -> UnitScores:
-        flat = improper_coordinates(self.density.prior)
-        if flat.any():
-            u = self.draws.equally_weighted(50 + 2 * flat.sum(), rng)
-            if is_improper(self.density, flat, u):
-                self.improper, flat = self.density.prior.space.describe(flat), np.zeros_like(flat)
-
-        typical = self.density.to_box(self.draws.equally_weighted(_TYPICAL, rng))
+    @cached_property
+    def scores(self) -> UnitScores:
+        density, rng = self.density, self.rng
+        flat = improper_coordinates(density.prior)
+        if flat.any() and is_improper(density, flat, self.draws, rng):
+            self.improper, flat = density.prior.space.describe(flat), np.zeros_like(flat)
+        typical = density.to_box(self.draws.equally_weighted(_TYPICAL, rng))
         pointwise, error = self.pointwise.refined(typical)
         self.error += error
-
-        def scores() -> tuple[UnitScores, float]:
+        while True:
             found = leave_out(self.density, self.draws, pointwise, self.units.copies, flat, rng)
-            return found, found.loo_mcse
+            if not self._lengthened(found.loo_mcse / (self.mcse or LOO_MCSE)):
+                return found
 
-        return self._precisely(scores, LOO_MCSE, rng)
-
-    def evidence(self, rng: np.random.Generator) -> Evidence:
-        def mass() -> tuple[Estimate, float]:
-            found = self.draws.log_mass
-            if self.method not in (EXACT, IMPORTANCE):
-                bridged = bridge_sample(self.density, self.draws, rng)
-                found = bridged if found is None or _is_sharper(bridged, found) else found
-            assert found is not None
-            return found, found.mcse
-
-        total = self._precisely(mass, EVIDENCE_MCSE, rng)
-        prior = log_prior_mass(self.density.prior, (self.mcse or EVIDENCE_MCSE) / 2, rng)
-        value = total.value - prior.value + self.rows.observed.offsets.sum()
-        chosen, times = np.unique(
-            systematic_sample(self.draws.weights, _AVERAGED, rng), return_counts=True
+    @cached_property
+    def evidence(self) -> Evidence:
+        check_proper(self.density.prior)
+        goal, rng, total = self.mcse or EVIDENCE_MCSE, self.rng, self._log_mass()
+        while self._lengthened(total.mcse / goal):
+            total = self._log_mass()
+        prior, likelihood = log_prior_mass(self.density.prior, goal / 2, rng), self.likelihood
+        u, times = np.unique(
+            self.draws.equally_weighted(_AVERAGED, rng), axis=0, return_counts=True
         )
-        theta, likelihood = self.density.to_box(self.draws.u[chosen]), self.likelihood
-        terms = sum(times[x] @ likelihood.terms(theta[x]) for x in likelihood.chunks(len(theta)))
+        theta, shares = self.density.to_box(u), times / _AVERAGED
+        parts = likelihood.chunks(len(u))
         return Evidence(
-            Estimate(float(value), float(np.hypot(total.mcse, prior.mcse))),
-            np.asarray(terms) / _AVERAGED,
+            float(total.value - prior.value + self.rows.observed.offsets.sum()),
+            float(np.hypot(total.mcse, prior.mcse)),
+            np.asarray(sum(shares[x] @ likelihood.terms(theta[x]) for x in parts)),
             likelihood.observed,
             vagueness(self.density, self.draws, likelihood.observed.n, rng),
         )
@@ -207,52 +229,49 @@ class Approximation:
         u = np.vstack([u, draws.equally_weighted(count - len(u), rng)])
         return self.density.to_box(rng.permutation(u))
 
-    @property
-    def _is_integral(self) -> bool:
-        return isinstance(self.likelihood, Integral)
+    def _log_mass(self) -> Estimate:
+        """A bridge is far more precise than tempering, unless its mixture has missed the draws."""
+        own = self.draws.log_mass
+        if own and self.method != TEMPERING:
+            return own
+        bridged = bridge_sample(self.density, self.draws, self.rng)
+        if own and not abs(bridged.value - own.value) < _APART * np.hypot(bridged.mcse, own.mcse):
+            return own
+        return own if own and own.mcse < bridged.mcse else bridged
 
-    @property
-    def is_limited(self) -> bool:
-        return bool(self.rows.potentials) or self.likelihood.constraints is not None
+    def _temper(self) -> None:
+        self.draws, self.method = temper(self.density, _TEMPERED_DRAWS, self.rng), TEMPERING
+        if self._refine(self.draws.equally_weighted(_PROBES, self.rng)):
+            self.draws = temper(self.density, _TEMPERED_DRAWS, self.rng)
 
-    def _refine(self, u: np.ndarray, reweigh: bool = False) -> None:
-        """Use a rule that is fine enough at these points, of which the first is typical."""
+    def _refine(self, u: np.ndarray) -> bool:
+        """Whether a finer rule is needed at these points, of which the first is typical."""
         if not isinstance(likelihood := self.likelihood, Integral):
-            return
-        theta = self.density.to_box(
-            u[self.density.prior.log_density(self.density.to_box(u))[:, 0] > -np.inf]
-        )
-        integrator, self.error = fine_enough(likelihood.integrator, theta)
-        if integrator is not likelihood.integrator:
+            return False
+        prior, theta = self.density.prior, self.density.to_box(u)
+        possible = prior.log_density(theta)[:, 0] > -np.inf
+        integrator, self.error = fine_enough(likelihood.integrator, theta[possible])
+        if changed := integrator is not likelihood.integrator:
             refined = likelihood.with_integrator(integrator)
-            self.density = PosteriorDensity(self.density.prior, refined, self.density.concave)
+            self.density = PosteriorDensity(prior, refined, self.density.concave)
             vars(self).pop("pointwise", None)
-            if reweigh:
-                self.draws = self.draws.under(self.density(self.draws.u))
+        return changed
 
-    def _precisely[T](
-        self, compute: Callable[[], tuple[T, float]], default: float, rng: np.random.Generator
-    ) -> T:
-        """The result, from more draws if its error is too large and more can be had."""
-        goal, (found, error) = self.mcse or default, compute()
+    def _lengthened(self, excess: float) -> bool:
+        """Whether more draws were made, for an error that is so many times too large."""
+        draws, tempered = self.draws, self.method == TEMPERING
         most = min(_MOST_DRAWS, _MOST_NUMBERS / len(self.units.copies))
         if self.mcse is None:
-            most = min(most, _DEFAULT_WORK / self.density.cost, _MOST_DRAWS / 20)
-        while error > goal and len(self.draws.u) < most / 1.5:
-            count = int(min(1.3 * len(self.draws.u) * (error / goal) ** 2, most))
-            if proposal := self.draws.proposal:
-                self.draws = importance_sample(self.density, proposal, count, rng)
-            elif self.method == TEMPERING and (self.mcse or error > 3 * goal):
-                self.draws = temper(self.density, min(count, 4 * len(self.draws.u)), rng)
-                most = most if self.mcse else 0
-            else:
-                break
-            found, error = compute()
-            most = min(most, len(self.draws.u)) if count >= int(most) else most
-        return found
-
-
-def _is_sharper(bridged: Estimate, tempered: Estimate) -> bool:
-    """A bridge is far more precise than tempering, unless its mixture has missed the draws."""
-    agrees = abs(bridged.value - tempered.value) < 4 * np.hypot(bridged.mcse, tempered.mcse)
-    return bool(agrees and bridged.mcse < tempered.mcse)
+            most = min(most, _DEFAULT_WORK / self.density.cost, _DEFAULT_DRAWS)
+            # A tempered draw costs hundreds of evaluations, so only a gross excess is mended, once.
+            if tempered and (excess < _GROSS or len(draws.u) > _TEMPERED_DRAWS):
+                return False
+        made = len(draws.u) / (1 - draws.lost)
+        if not (excess > 1 and made * _MARGIN < most and (draws.proposal or tempered)):
+            return False
+        count = int(min(_MARGIN * made * excess**2, most))
+        if draws.proposal:
+            self.draws = importance_sample(self.density, draws.proposal, count, self.rng)
+        else:
+            self.draws = temper(self.density, min(count, _MOST_GROWTH * len(draws.u)), self.rng)
+        return True

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtr, ndtri, softmax
+from scipy.special import ndtr, ndtri
 
 from pymc_occam.core.differentiable import Differentiable, Stacked
 from pymc_occam.core.likelihood import Likelihood, Problem, SearchHints
@@ -13,14 +14,13 @@ from pymc_occam.core.observed import Data
 from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.student_mixture import (
     StudentMixture,
-    effective_size,
-    log_sum_exp,
     systematic_sample,
 )
 from pymc_occam.core.transforms import UnconstrainingTransform
 from pymc_occam.marginal.integral import Integral
 from pymc_occam.marginal.propagation import Propagation
 from pymc_occam.optimize.objective import Objective
+from pymc_occam.posterior.psis import batch_error
 from pymc_occam.pymc_model.prior import Prior
 
 # A scale may lie so many factors of e from its start, whatever the data's units.
@@ -60,19 +60,12 @@ class Draws(NamedTuple):
 
     @property
     def effective_size(self) -> float:
-        return effective_size(np.log(self.weights))
+        return float(1 / (self.weights @ self.weights))
 
     def error(self, influence: np.ndarray) -> float:
         """The standard error of a sum of the draws' contributions, by the method of batches."""
         sums = np.bincount(self.batches, influence)
-        return float(np.sqrt(len(sums) * sums.var(ddof=1))) if len(sums) > 1 else 0.0
-
-    def under(self, heights: np.ndarray) -> "Draws":
-        """The same points reweighted for another log-density, which is close to this one."""
-        logs = np.fmax(np.log(self.weights) + heights - self.heights, -np.inf)
-        rise, mass = float(log_sum_exp(logs, 0)), self.log_mass
-        mass = mass and mass._replace(value=mass.value + rise)
-        return self._replace(weights=softmax(logs), heights=heights, log_mass=mass)
+        return batch_error(sums) if len(sums) > 1 else 0.0
 
     def where(self, kept: np.ndarray) -> "Draws":
         u, weights, heights, batches = (
@@ -111,7 +104,7 @@ class PosteriorDensity(Problem):
             own, noise = Stacked(likelihood.terms, own, 1), likelihood.hints.noise
             self.weights = np.append(likelihood.observed.counts, 1.0)[None]
             self.width = max(self.width, likelihood.width)
-        self.terms: Differentiable = _Unconstrained(own, self)
+        self.terms: _Unconstrained = _Unconstrained(own, self)
         self.cost = self.width * _passes(likelihood)
         # Corners and walls only spoil a mode's curvature, and that is checked before it is used.
         self.hints = SearchHints(smooth=True, unimodal=False, noise=noise)
@@ -128,9 +121,13 @@ class PosteriorDensity(Problem):
         own = self.likelihood
         return own.chunks(count) if own and own.width == self.width else super().chunks(count)
 
-    def with_terms(self, terms: Differentiable, weights: np.ndarray) -> Self:
+    def without(self, part: np.ndarray | Callable[[np.ndarray], np.ndarray]) -> Self:
+        """Less some of the likelihood's counts, or less a function of the parameters."""
         other = copy.copy(self)
-        other.terms, other.weights = terms, weights
+        if callable(part):
+            other.terms = replace(self.terms, less=part)
+        else:
+            other.weights = self.weights - np.append(part, 0.0)
         return other
 
     def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
@@ -171,19 +168,24 @@ def _passes(likelihood: Likelihood | None) -> int:
     return 40 if isinstance(own, Propagation) and not own.model.quadratic else 3
 
 
+@dataclass(frozen=True)
 class _Unconstrained:
-    """A function of the box as one of the unbounded coordinates. Its last term is a density."""
+    """A function of the box as one of the unbounded coordinates. Its last term is a density.
 
-    def __init__(self, function: Differentiable, density: PosteriorDensity) -> None:
-        self.function, self.density = function, density
+    `less` is taken from that term, and has no gradient.
+    """
+
+    function: Differentiable
+    density: PosteriorDensity
+    less: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def has_gradient(self) -> bool:
-        return self.function.has_gradient
+        return not self.less and self.function.has_gradient
 
     def __call__(self, theta: np.ndarray, data: Data | None = None) -> np.ndarray:
-        terms = np.require(self.function(self.density.to_box(theta)), requirements="W")
-        terms[:, -1] += self.density.jacobian(theta)[1]
+        terms = np.require(self.function(box := self.density.to_box(theta)), requirements="W")
+        terms[:, -1] += self.density.jacobian(theta)[1] - (self.less(box) if self.less else 0.0)
         return terms
 
     def pullback(
@@ -194,18 +196,3 @@ class _Unconstrained:
         terms = np.require(terms, requirements="W")
         terms[:, -1] += total
         return terms, gradient * slopes + weights[:, -1:] * own
-
-
-class Values(NamedTuple):
-    """A batched function with no gradient, as a `Differentiable`."""
-
-    function: Callable[[np.ndarray], np.ndarray]
-    has_gradient: bool = False
-
-    def __call__(self, theta: np.ndarray, data: Data | None = None) -> np.ndarray:
-        return self.function(theta)
-
-    def pullback(
-        self, theta: np.ndarray, weights: np.ndarray, data: Data | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        raise NotImplementedError

@@ -10,6 +10,7 @@ from pymc_occam.posterior.tempering import temper
 from pymc_occam.pymc_model.latent.find import is_improper
 from pymc_occam.pymc_model.prior import Prior, is_normalised
 
+# For a prior's total, whose draws are cheap: the first sample, and the largest.
 _DRAWS, _MOST_DRAWS = 20_000, 1_000_000
 # A proper density falls by so many nats: over this many factors of e along a ray, or as many
 # doublings along a line, after the Jacobian.

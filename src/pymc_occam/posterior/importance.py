@@ -18,14 +18,17 @@ from pymc_occam.core.student_mixture import (
 )
 from pymc_occam.posterior.affine import Whitened, regression_size
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
-from pymc_occam.posterior.psis import smooth_weights
+from pymc_occam.posterior.psis import batch_error, smooth_weights
 
 _log = logging.getLogger(__name__)
 
 # Effective shares of the draws: one that needs no adaptation, one at which a single Student
 # distribution is split, and the least that is trusted.
 _AMPLE, _POOR, _LEAST = 0.5, 0.3, 0.02
-_MOST_ROUNDS, _MOST_SAMPLES = 10, 3
+# Rounds of adaptation, each of which must gain this factor; and samples that may fail.
+_MOST_ROUNDS, _LEAST_GAIN, _MOST_SAMPLES = 10, 1.2, 3
+# Weights are flattened until this share of the draws bear on a fit.
+_BEARING = 0.05
 # From so many coordinates the mode is atypical, and weighted draws are slow to give a covariance.
 _MANY_COORDINATES = 12
 # Elements that a round may evaluate, between so many draws.
@@ -39,9 +42,10 @@ _STRATA = 16
 _MOST_PARETO_K = 0.6
 # Weights that all lie below this share cannot mislead, whatever the shape of their tail.
 _SMALL_WEIGHT = 0.01
-# So much of a proposal is a copy with these degrees of freedom, to bound the weights in the tails.
-_DEFENSIVE_SHARE, _DEFENSIVE_FREEDOM = 0.1, 2.0
-_BRIDGE_STEPS = 50
+# So much of a proposal is a wider copy with few degrees of freedom, to bound the tails' weights.
+_DEFENSIVE_SHARE, _DEFENSIVE_WIDTH, _DEFENSIVE_FREEDOM = 0.1, 1.3, 2.0
+# Far more steps than the bridge's fixed point needs; and about what a correlated draw is worth.
+_BRIDGE_STEPS, _CORRELATED = 50, 1 / 3
 
 
 def adaptive_sample(
@@ -71,15 +75,15 @@ def _adapt(
     for done in range(_MOST_ROUNDS):
         u, _, log_weights = _weigh(density, mixture, max(count, 2 * cost), rng)
         ess = effective_size(log_weights) if np.isfinite(log_weights).any() else 0.0
-        found, stalled = ess / len(u), ess / len(u) < 1.2 * efficiency
+        found, stalled = ess / len(u), ess / len(u) < _LEAST_GAIN * efficiency
         _log.debug("Round %d of adaptation has an efficiency of %.3f.", done, found)
         best, efficiency = (mixture, found) if found > efficiency else (best, efficiency)
         if not ess or efficiency > _AMPLE or (stalled and (split or efficiency > _POOR)):
             break
         if done >= _MOST_ROUNDS // 2 and efficiency < _LEAST / 2:
             break
-        weights, flattened = tempered(log_weights, len(u) / 20)
-        worth, count = max(ess, len(u) / 20), max(count, 8 * cost, 1000)
+        weights, flattened = tempered(log_weights, _BEARING * len(u))
+        worth, count = max(ess, _BEARING * len(u)), max(count, 8 * cost, 1000)
         if stalled and not flattened and components == 1:
             mixture, split = fit_mixture(u, weights, worth, rng), True
         else:
@@ -111,7 +115,7 @@ def importance_sample(
         if not draws.fault or draws.effective_size < _LEAST * count / 2:
             return draws
         _log.debug("The proposal is refitted, because %s.", draws.fault)
-        weights = tempered(np.log(draws.weights), count / 20)[0]
+        weights = tempered(np.log(draws.weights), _BEARING * count)[0]
         refitted = fit_mixture(draws.u, weights, max(draws.effective_size, count / 4), rng)
         proposal = proposal.joined(replace(refitted, roots=1.2 * refitted.roots), 0.7)
     return _sample(density, proposal, count, rng)
@@ -122,13 +126,13 @@ def _sample(
 ) -> Draws:
     u, heights, log_weights = _weigh(density, proposal, count, rng)
     kept = np.isfinite(log_weights)
-    weights, shape = softmax(log_weights), smooth_weights(log_weights[None, kept])[1][0]
+    weights, shape = softmax(log_weights), smooth_weights(log_weights[kept])[1]
     ess = 1 / np.sum(weights**2)
     fault = ""
     if not ess > _LEAST * count or (shape > _MOST_PARETO_K and weights.max() > _SMALL_WEIGHT):
         fault = f"the importance weights have a Pareto k of {shape:.2f}"
-    mcse = np.sqrt(len(u) / _STRATA * weights.reshape(_STRATA, -1).sum(axis=0).var(ddof=1))
-    log_mass = Estimate(float(log_sum_exp(log_weights, 0) - np.log(len(u))), float(mcse))
+    mcse = batch_error(weights.reshape(_STRATA, -1).sum(axis=0))
+    log_mass = Estimate(float(log_sum_exp(log_weights, 0) - np.log(len(u))), mcse)
     batches = np.arange(len(u)) % (len(u) // _STRATA)
     draws = Draws(u, weights, heights, batches, log_mass, fault, proposal, 1 - kept.mean())
     return draws.where(kept)
@@ -137,12 +141,8 @@ def _sample(
 def _weigh(
     density: PosteriorDensity, mixture: StudentMixture, count: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    heavy = StudentMixture(
-        mixture.shares,
-        mixture.centres,
-        1.3 * mixture.roots,
-        np.full(len(mixture.shares), _DEFENSIVE_FREEDOM),
-    )
+    freedoms = np.full(len(mixture.shares), _DEFENSIVE_FREEDOM)
+    heavy = replace(mixture, roots=_DEFENSIVE_WIDTH * mixture.roots, freedoms=freedoms)
     proposal = mixture.joined(heavy, _DEFENSIVE_SHARE)
     u = proposal.stratified(int(np.ceil(count / _STRATA)), _STRATA, rng)
     heights, parts = density(u), chunks(len(u), proposal.centres.size, IN_MEMORY)
@@ -158,13 +158,12 @@ def bridge_sample(density: PosteriorDensity, draws: Draws, rng: np.random.Genera
     """
     fitting = draws.batches % 2 == 0
     shares = draws.weights * fitting / draws.weights[fitting].sum()
-    mixture = fit_mixture(draws.u, shares, fitting.sum() / 3, rng)
+    mixture = fit_mixture(draws.u, shares, _CORRELATED * fitting.sum(), rng)
     points = mixture.draw(2 * len(draws.u), rng)
     proposed = density(points) - mixture.log_density(points)
     held = draws.heights[~fitting] - mixture.log_density(draws.u[~fitting])
     weights = draws.weights[~fitting] / draws.weights[~fitting].sum()
-    # Correlated draws are worth a fraction of their number.
-    odds, value = np.log(len(held) / 3 / len(points)), float(np.median(held))
+    odds, value = np.log(_CORRELATED * len(held) / len(points)), float(np.median(held))
     for _ in range(_BRIDGE_STEPS):
         forward, backward = expit(proposed - value + odds), expit(value - held - odds)
         value += np.log(forward.mean() / (weights @ backward)) - odds

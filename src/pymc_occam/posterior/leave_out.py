@@ -5,8 +5,8 @@ Reweighting the draws gives that, unless the unit is influential. It is then ref
 are moved by an affine map onto the posterior without it; or failing that, new ones are made.
 """
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.student_mixture import log_sum_exp, systematic_sample
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.posterior.affine import Whitened, regression_size
-from pymc_occam.posterior.density import Draws, PosteriorDensity, Values
+from pymc_occam.posterior.density import Draws, PosteriorDensity
 from pymc_occam.posterior.importance import adaptive_sample
 from pymc_occam.posterior.pointwise import Pointwise
 from pymc_occam.posterior.propriety import is_improper
@@ -33,6 +33,8 @@ _MOST_LOST = 2e-3
 _EXAMINED, _NOTABLE_VARIANCE = 20, 0.25
 # A unit must be refitted past this Pareto k; and past this variance it is worth a new sample.
 _MOST_PARETO_K, _WORTH_A_SAMPLE = 0.65, 2.0
+# Below this Pareto k ratios need no smoothing, nor if no weight grows by this factor.
+_FINITE_VARIANCE, _LOPSIDED = 0.5, 5.0
 # The elements that all refits may evaluate, which take about a minute.
 _MOST_WORK = 2e9
 # The most coordinates for a map, whose rounds each take an eigendecomposition.
@@ -112,7 +114,7 @@ def leave_out(
         found = plain
         needed = plain.pareto_k > _MOST_PARETO_K or unit in refitter.bounding
         influential = needed or variance[unit] > _NOTABLE_VARIANCE
-        if influential and flat.any() and refitter.is_improper_without(unit, flat):
+        if influential and flat.any() and is_improper(refitter.without(unit), flat, draws, rng):
             found = _Ratio(np.inf, np.nan, np.zeros(len(weights)))
         elif refit := refitter(unit, needed, variance[unit]):
             found = refit._replace(value=refit.value + centre[unit])
@@ -127,43 +129,37 @@ def leave_out(
 
 def _reweighted(weights: np.ndarray, log_ratios: np.ndarray) -> _Ratio:
     logs = np.fmax(np.log(weights) + log_ratios, -np.inf)
-    [smoothed], [shape] = smooth_weights(logs[None])
-    # Ratios that hardly vary cannot mislead, whatever the shape of their tail.
+    smoothed, shape = smooth_weights(logs)
     shares = softmax(logs)
-    shape = shape if shares.max() > 5 * weights.max() else np.fmin(shape, 0.5)
-    return _Ratio(float(log_sum_exp(smoothed if shape > 0.5 else logs, 0)), shape, shares - weights)
+    shape = shape if shares.max() > _LOPSIDED * weights.max() else np.fmin(shape, _FINITE_VARIANCE)
+    return _Ratio(
+        float(log_sum_exp(smoothed if shape > _FINITE_VARIANCE else logs, 0)),
+        shape,
+        shares - weights,
+    )
 
 
+@dataclass
 class _Refitter:
     """Gives a unit's `_Ratio` by the cheapest method that passes its check, while work is left."""
 
-    def __init__(
-        self,
-        density: PosteriorDensity,
-        draws: Draws,
-        pointwise: Pointwise,
-        rng: np.random.Generator,
-    ) -> None:
-        self.density, self.draws, self.proposal = density, draws, draws.proposal
-        self.pointwise, self.rng = pointwise, rng
-        self.left = _MOST_WORK / density.cost
-        self.bounding = self._bounding_units()
+    density: PosteriorDensity
+    draws: Draws
+    pointwise: Pointwise
+    rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self.left, self.bounding = _MOST_WORK / self.density.cost, self._bounding_units()
 
     def __call__(self, unit: int, needed: bool, variance: float) -> _Ratio | None:
         """Unless a refit is `needed`, it is made only if the precision is worth its cost."""
-        if not (needed or variance > _NOTABLE_VARIANCE):
+        if self.left <= 0 or not (needed or variance > _NOTABLE_VARIANCE):
             return None
-        mappable = unit not in self.bounding and self._is_smooth
-        methods: list[Callable] = [partial(self._mapped, variance)] if mappable else []
-        if needed or (self.proposal and not mappable and variance > _WORTH_A_SAMPLE):
-            methods.append(self._resampled if self.proposal else self._annealed)
-        for method in methods:
-            if self.left > 0 and (found := method(self._without(unit))):
-                return found
-        return None
-
-    def is_improper_without(self, unit: int, flat: np.ndarray) -> bool:
-        return is_improper(self._without(unit), flat, self._some_draws())
+        other, mappable = self.without(unit), unit not in self.bounding and self._is_smooth
+        if mappable and (found := self._mapped(variance, other)):
+            return found
+        worthwhile = self.draws.proposal and not mappable and variance > _WORTH_A_SAMPLE
+        return self._resampled(other) if needed or worthwhile else None
 
     def _bounding_units(self) -> set[int]:
         """Those that alone forbid some parameters, which no draw given them can show."""
@@ -178,16 +174,10 @@ class _Refitter:
         forbids = self.pointwise.scores(self.density.to_box(spread)) == -np.inf
         return set(np.argmax(forbids[forbids.sum(axis=1) == 1], axis=1).tolist())
 
-    def _without(self, unit: int) -> PosteriorDensity:
-        density, pointwise = self.density, self.pointwise
-        if pointwise.members is not None:
-            own = np.append(pointwise.members[[unit]].toarray(), 0.0)
-            return density.with_terms(density.terms, density.weights - own)
-
-        def terms(u: np.ndarray) -> np.ndarray:
-            return (density(u) - pointwise.scores(density.to_box(u))[:, unit])[:, None]
-
-        return density.with_terms(Values(terms), np.ones((1, 1)))
+    def without(self, unit: int) -> PosteriorDensity:
+        if (members := self.pointwise.members) is not None:
+            return self.density.without(members[[unit]].toarray())
+        return self.density.without(lambda theta: self.pointwise.scores(theta)[:, unit])
 
     @cached_property
     def _is_smooth(self) -> bool:
@@ -224,12 +214,14 @@ class _Refitter:
         return None
 
     def _resampled(self, other: PosteriorDensity) -> _Ratio | None:
-        """By an importance sample of its own."""
-        assert self.proposal is not None
-        assert self.draws.log_mass is not None
+        """By an importance sample of its own, if the draws are one and it passes its checks."""
+        if not (self.draws.proposal and self.draws.log_mass):
+            return self._annealed(other)
         count = min(len(self.draws.u), _REFIT_DRAWS)
         self.left -= 4 * count
-        if (found := adaptive_sample(other, self.proposal, self.rng, count)) and found.log_mass:
+        if (
+            found := adaptive_sample(other, self.draws.proposal, self.rng, count)
+        ) and found.log_mass:
             value = found.log_mass.value - self.draws.log_mass.value
             return _Ratio(value, np.nan, -self.draws.weights, found.log_mass.mcse)
         return self._annealed(other)

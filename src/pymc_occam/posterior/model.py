@@ -1,11 +1,12 @@
-"""A model's posterior by the first method that passes its checks, and the scores from it."""
+"""Reads a model in ever plainer ways until its posterior is found, and checks a sampler's."""
 
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 import pymc as pm
@@ -19,12 +20,11 @@ from pymc_occam.errors import FitError, IncomparableError, OccamError, Unsupport
 from pymc_occam.families import family_of
 from pymc_occam.families.composite import is_standard
 from pymc_occam.notes import ModelNote, Note, PosteriorNote
-from pymc_occam.posterior.approximation import Approximation, Evidence
+from pymc_occam.posterior.approximation import Posterior, Wanted
 from pymc_occam.posterior.evidence import check_proper
 from pymc_occam.posterior.log_likelihood import check_sampled_with, drawn_values, score_draws
 from pymc_occam.posterior.pointwise import Partition, is_one_normal
-from pymc_occam.posterior.psis import UnitScores
-from pymc_occam.posterior.sampler import CHAINS, DRAWS, TARGET_ACCEPTS, chain_fault, sample
+from pymc_occam.posterior.sampler import DRAWS, TARGET_ACCEPTS, chain_fault, sample
 from pymc_occam.posterior.traces import MOST_EXAMINED, Trace
 from pymc_occam.pymc_model.bambi import is_bambi, unwrap
 from pymc_occam.pymc_model.candidate import Candidate
@@ -36,6 +36,7 @@ from pymc_occam.pymc_model.likelihood import GraphLikelihood
 from pymc_occam.pymc_model.read import conditional, read_conditional, read_likelihood, read_observed
 from pymc_occam.pymc_model.snapshot import take_snapshot
 from pymc_occam.runtime import Runner, Seed, substream
+from pymc_occam.runtime.progress import progress
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +48,6 @@ _MOST_PULL, _MOST_ERRORS = 0.3, 6.0
 _MOST_SPREAD, _STEIN_WORK, _STEIN_DRAWS = 1.5, 2e7, (500, 4000)
 # Each draw costs an integral, which pays only if importance sampling suits the other coordinates.
 _FEW_LEFT = 25
-# A bridge's error is itself unreliable beyond so many nats.
-_MOST_MCSE = 0.5
 # What a reading says of a fit's estimates and its k.
 _ABOUT_FITS = (
     ModelNote.UNUSED,
@@ -56,76 +55,6 @@ _ABOUT_FITS = (
     ModelNote.SHARED_GROUPS,
     ModelNote.SUMMED,
 )
-
-
-class Wanted(NamedTuple):
-    leave_out: bool
-    evidence: bool
-
-
-@dataclass
-class Posterior:
-    """An approximation and its scores. It needs no model of the user's, and so runs on any worker.
-
-    Attributes
-    ----------
-    samplable
-        Whether `pm.sample` would draw from the same posterior, should other methods fail.
-    chains, chain_fault
-        A sampler's draws, if those are what the approximation holds; and why they fail for LOO.
-    """
-
-    approximation: Approximation
-    wanted: Wanted
-    samplable: bool
-    rng: np.random.Generator
-    chains: xr.DataTree | None = None
-    chain_fault: str = ""
-    scores: UnitScores | None = None
-    evidence: Evidence | None = None
-
-    @np.errstate(all="ignore")
-    def found(self) -> "Posterior | OccamError | None":
-        """With its draws and scores; None if it needs a sampler; or why this reading fails."""
-        own, wanted = self.approximation, self.wanted
-        try:
-            _ = wanted.leave_out and own.pointwise
-            if not own.by_importance(self.rng):
-                last = not self.samplable or (wanted.evidence and own.separated)
-                if not (((last or own.tempers_quickly) and own.by_tempering(self.rng)) or last):
-                    return None
-            self.score(wanted)
-        except UnsupportedModelError as error:
-            return error
-        return self
-
-    def score(self, wanted: Wanted) -> None:
-        if wanted.leave_out and self.scores is None:
-            self.scores = self.approximation.leave_out(self.rng)
-        if wanted.evidence and self.evidence is None:
-            self.evidence = self.approximation.evidence(self.rng)
-
-    def fault(self, for_evidence: bool) -> str:
-        """Which diagnostic has failed, in words; empty if none has."""
-        own = self.approximation
-        if own.improper:
-            return f"it is improper, so give {own.improper} a proper prior"
-        fault = own.draws.fault or self.chain_fault
-        if fault or self.chains is None or not for_evidence:
-            return fault
-        if self.evidence and self.evidence.estimate.mcse > _MOST_MCSE:
-            return "bridge sampling could not find the evidence from the draws"
-        if own.separated:
-            return "chains do not weigh separate modes rightly, as the model alone would"
-        return chain_fault(self.chains, own.draws.u)
-
-    def to_datatree(self, layout: TraceLayout, rng: np.random.Generator) -> xr.DataTree:
-        if self.chains is not None:
-            return self.chains
-        own = self.approximation
-        return layout.datatree(
-            own.likelihood, own.parameters(CHAINS * DRAWS, rng), CHAINS, rng, own.method
-        )
 
 
 class ModelReader:
@@ -141,7 +70,7 @@ class ModelReader:
         self.layout = TraceLayout.of(unwrap(self.candidate)[1], is_bambi(self.candidate.model))
         self._readings = _readings(self.candidate, backend)
         self._likelihood = next(self._readings, None)
-        self._approximation: Approximation | None = None
+        self._posterior: Posterior | None = None
         rows = self._likelihood and conditional(self._likelihood)
         self._observed = rows.observed if rows else read_observed(self.candidate)
         if self.candidate.idata is not None:
@@ -179,7 +108,7 @@ class ModelReader:
 
     def start(
         self, units: Partition, wanted: Wanted, strict: bool, seed: Seed, name: str
-    ) -> Posterior | None:
+    ) -> Callable[[], Posterior | OccamError | None] | None:
         """The work that needs no sampler, if there is any. Each name has a stream of its own.
 
         If `strict`, a model is refused at once if its evidence is wanted and it has none.
@@ -188,13 +117,20 @@ class ModelReader:
         self._rng = substream(seed, zlib.crc32(str(name).encode()))
         own = self._next()
         try:
-            if wanted.evidence:
-                check_proper(_for_evidence(own).density.prior)
+            if wanted.evidence and own is None:
+                raise UnsupportedModelError(
+                    "The evidence needs a density for every variable, and bounds on any discrete "
+                    'one that cannot be summed out. Give it a bounded prior, or use penalty="loo".'
+                )
+            if wanted.evidence and own:
+                check_proper(own.density.prior)
         except UnsupportedModelError:
             if strict:
                 raise
             self._wanted = wanted._replace(evidence=False)
-        return self._posterior(own) if own and self.candidate.idata is None else None
+        if own is None or self.candidate.idata is not None:
+            return None
+        return partial(own.found, self._wanted, self._is_samplable)
 
     def finish(self, done: Posterior | OccamError | None, runner: Runner) -> Posterior | Trace:
         """Go on from what `start` began, to other readings and then to the sampler."""
@@ -202,26 +138,25 @@ class ModelReader:
             self._give_up(done)
             if not (own := self._next()) and not self._wanted.leave_out:
                 raise done
-            done = self._posterior(own).found() if own else None
-        return done or self._sampled(runner)
+            done = own and own.found(self._wanted, self._is_samplable)
+        if isinstance(found := done or self._sampled(runner), Posterior):
+            # A refusal is raised again when that score is asked for.
+            with progress("Scoring", 1, visible=runner.progressbar), suppress(OccamError):
+                found.score(self._wanted)
+        return found
 
-    def _posterior(
-        self, own: Approximation, chains: xr.DataTree | None = None, fault: str = ""
-    ) -> Posterior:
-        return Posterior(own, self._wanted, self._is_samplable, self._rng, chains, fault)
-
-    def _next(self) -> Approximation | None:
-        """The approximation under the first reading that has not been given up."""
-        while self._likelihood and not self._approximation:
+    def _next(self) -> Posterior | None:
+        """The posterior under the first reading that has not been given up."""
+        while self._likelihood and not self._posterior:
             try:
-                self._approximation = Approximation(self._likelihood, self._units, self.mcse)
+                self._posterior = Posterior(self._likelihood, self._units, self.mcse, self._rng)
             except UnsupportedModelError as error:
                 self._give_up(error)
-        return self._approximation
+        return self._posterior
 
     def _give_up(self, reason: OccamError) -> None:
         _log.info("The model is read with less integrated out: %s", reason)
-        self._approximation, self._likelihood = None, next(self._readings, None)
+        self._posterior, self._likelihood = None, next(self._readings, None)
         if self._likelihood and self._observed.is_repeated:
             self._likelihood = self._likelihood.repeated()
 
@@ -248,20 +183,20 @@ class ModelReader:
             variables = [p.variable for p in own.density.prior.parameters]
             try:
                 if not variables:
-                    own.by_importance(self._rng)
-                    return self._posterior(own, tree)
-                own.by_chains(
-                    drawn_values(self.candidate, tree, variables), self.sampler, self._rng
-                )
+                    own.by_importance()
+                    own.chains = tree
+                    return own
+                own.by_chains(tree, drawn_values(self.candidate, tree, variables), self.sampler)
                 _ = self._wanted.leave_out and own.pointwise
             except UnsupportedModelError as error:
                 self._give_up(error)
             else:
-                return self._posterior(own, tree, self._diagnose(own, tree))
+                own.draws = own.draws._replace(fault=self._diagnose(own, tree))
+                return own
         trace = score_draws(self.candidate, tree, self.backend, self._observed)
         return replace(trace, fault=chain_fault(tree, trace.log_likelihood))
 
-    def _diagnose(self, own: Approximation, tree: xr.DataTree) -> str:
+    def _diagnose(self, own: Posterior, tree: xr.DataTree) -> str:
         density, draws = own.density, own.draws
         if not np.isfinite(draws.heights).all():
             raise IncomparableError(
@@ -275,23 +210,14 @@ class ModelReader:
         return fault if fault or self.candidate.idata is None else _stein_fault(own)
 
 
-def _for_evidence(own: Approximation | None) -> Approximation:
-    if own is None:
-        raise UnsupportedModelError(
-            "The evidence needs a density for every variable, and bounds on any discrete one that "
-            'cannot be summed out. Give it a bounded prior, or use penalty="loo".'
-        )
-    return own
-
-
-def _stein_fault(own: Approximation) -> str:
+def _stein_fault(own: Posterior) -> str:
     """By Stein's lemma the gradient has a mean of 0, and a covariance of -1 with the draws.
 
     The lemma fails for a density with jumps. Directions are chosen on half of the draws, and
     tested on the rest.
     """
     density, draws, space = own.density, own.draws, own.likelihood.space
-    jumps = own.is_limited or space.breakpoints or space.choices
+    jumps = own.likelihood.constraints or space.breakpoints or space.choices
     if jumps or not density.terms.has_gradient:
         return ""
     step = 1 + len(draws.u) // int(np.clip(_STEIN_WORK / density.cost, *_STEIN_DRAWS) + 1)

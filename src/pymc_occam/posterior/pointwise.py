@@ -14,10 +14,11 @@ from scipy.sparse import csr_array
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
+from pymc_occam.core.sparse import by_unit
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families import family_of, parameters_of
 from pymc_occam.graph.numeric.program import Program
-from pymc_occam.marginal.conditional import CAVITY_NODES, by_unit, cavity_scores, with_counts
+from pymc_occam.marginal.conditional import CAVITY_NODES, cavity_scores, with_counts
 from pymc_occam.marginal.integral import Integral
 from pymc_occam.marginal.integrator import Integrator
 from pymc_occam.marginal.sites import colour
@@ -79,7 +80,8 @@ def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partiti
     """`rows` is the likelihood given any latent variables."""
     offsets = units.offsets(rows.observed)
     if is_one_normal(rows) and likelihood is rows:
-        return Pointwise(_NormalConditionals(rows, units.of_entry), _by_entry(rows, units))
+        jacobians = np.bincount(units.of_entry, rows.observed.log_jacobian)
+        return Pointwise(_NormalConditionals(rows, units.of_entry), jacobians)
     members = units.members(rows.observed)
     if not isinstance(likelihood, Integral):
         return Pointwise(partial(_summed, likelihood, members), offsets, members)
@@ -139,10 +141,6 @@ def _by_ratios(
     for i, part in enumerate(parts):
         scores[:, colours == i] = by_unit(touched[colours == i], full - part.integrate(theta)[0])
     return scores
-
-
-def _by_entry(rows: GraphLikelihood, units: Partition) -> np.ndarray:
-    return np.bincount(units.of_entry, rows.observed.log_jacobian)
 
 
 class _NormalConditionals:

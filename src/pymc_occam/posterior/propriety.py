@@ -4,7 +4,8 @@ import numpy as np
 
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.maximise import maximise
-from pymc_occam.posterior.density import REACH, PosteriorDensity
+from pymc_occam.posterior.affine import regression_size
+from pymc_occam.posterior.density import REACH, Draws, PosteriorDensity
 
 # A proper density falls by so many nats over so many standard deviations along a line; and over so
 # many factors of e in a scale, even when the lines widen with that scale.
@@ -13,12 +14,15 @@ _CLIMB = AscentSettings(tolerance=1e-8, passes=60, verify=False)
 
 
 @np.errstate(all="ignore")
-def is_improper(density: PosteriorDensity, flat: np.ndarray, u: np.ndarray) -> bool:
+def is_improper(
+    density: PosteriorDensity, flat: np.ndarray, draws: Draws, rng: np.random.Generator
+) -> bool:
     """Whether the density fails to fall along some ray in the `flat` coordinates of its prior.
 
-    `u` are equally weighted draws from it or from one like it. The rays are the axes, the way to
-    the mode, as under separation, and the direction in which the gradient varies least.
+    The draws are from it or from one like it. The rays are the axes, the way to the mode,
+    as under separation, and the direction in which the gradient varies least.
     """
+    u = draws.equally_weighted(regression_size(int(flat.sum())), rng)
     box, centre, spread = density.prior.space, np.median(u, axis=0), u.std(axis=0)
     line = flat & np.isinf(box.lower) & np.isinf(box.upper)
     # Draws of a scale that nothing holds back pile up at the end of its coordinate.

@@ -1,4 +1,4 @@
-"""Leave-one-out and WAIC scores from a matrix of log-likelihoods, many units at a time.
+"""A posterior's scores; and LOO and WAIC from a matrix of log-likelihoods, many units at a time.
 
 LOO is by Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry 2024) with
 ArviZ's choice of tail, so the two agree to rounding. Only the tail of the draws is ever sorted.
@@ -7,8 +7,11 @@ ArviZ's choice of tail, so the two agree to rounding. Only the tail of the draws
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import ndtr, softmax, stdtrit
 
+from pymc_occam.core.observed import ObservedData
+
+# No Pareto distribution is fitted to fewer draws, as in ArviZ.
 _SHORTEST_TAIL = 5
 # Stretches of the chains: long enough to be all but independent, and many enough for an error.
 STRETCHES = 32
@@ -23,6 +26,24 @@ class UnitScores(NamedTuple):
     p_waic: np.ndarray
     loo_mcse: float = np.nan
     waic_mcse: float = np.nan
+
+
+class Evidence(NamedTuple):
+    """The log marginal likelihood, and its Monte Carlo error.
+
+    `terms` are the posterior means of `observed`'s, and `vague` what vague priors cost.
+    """
+
+    value: float
+    mcse: float
+    terms: np.ndarray
+    observed: ObservedData
+    vague: dict[str, float]
+
+
+def batch_error(sums: np.ndarray) -> float:
+    """Of the total of independent sums. If they are few, it is widened so that two still cover."""
+    return float(np.sqrt(len(sums) * sums.var(ddof=1)) * stdtrit(len(sums) - 1, ndtr(2)) / 2)
 
 
 def score_units(log_likelihood: np.ndarray, efficiency: float) -> np.ndarray:
@@ -61,14 +82,12 @@ def pareto_limit(draws: np.ndarray) -> np.ndarray:
     return np.minimum(1 - 1 / np.log10(draws), 0.7)
 
 
-def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row of log weights with its tail smoothed, and that tail's Pareto k."""
-    length = _tail_length(log_weights.shape[1], 1.0)
-    order = np.argsort(log_weights, axis=1)[:, -1 - length :]
-    tail = np.take_along_axis(log_weights, order, axis=1)
-    top, result = tail[:, -1:], log_weights.copy()
-    smoothed, shape = _smooth_tail(tail[:, 1:] - top, (tail - top)[:, 0])
-    np.put_along_axis(result, order[:, 1:], smoothed + top, axis=1)
+def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """The log weights with their tail smoothed, and that tail's Pareto k."""
+    order = np.argsort(log_weights)[-1 - _tail_length(len(log_weights), 1.0) :]
+    top, result = log_weights[order[-1]], log_weights.copy()
+    [smoothed], [shape] = _smooth_tail(result[None, order[1:]] - top, result[order[:1]] - top)
+    result[order[1:]] = smoothed + top
     return result, shape
 
 

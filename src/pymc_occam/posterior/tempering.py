@@ -13,6 +13,7 @@ from scipy.special import softmax
 
 from pymc_occam.core.student_mixture import StudentMixture, log_sum_exp, systematic_sample
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
+from pymc_occam.posterior.psis import batch_error
 
 # From points to their log-density and its gradient.
 type Slope = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -86,7 +87,7 @@ class Annealer:
     def estimate(self) -> Estimate:
         """The log of the ratio of the two densities' integrals."""
         value = log_sum_exp(self.log_masses, 0) - np.log(POPULATIONS)
-        return Estimate(float(value), float(self.log_masses.std(ddof=1) / np.sqrt(POPULATIONS)))
+        return Estimate(float(value), batch_error(self.log_masses / POPULATIONS))
 
     @property
     def _ratios(self) -> np.ndarray:

@@ -2,52 +2,33 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from pymc_occam.core.observed import ObservedData
 from pymc_occam.notes import Note, PosteriorNote
+from pymc_occam.posterior.psis import Evidence
 from pymc_occam.runtime import Runner, Seed
 from pymc_occam.selection.align import align
-from pymc_occam.selection.leave_out import unranked
+from pymc_occam.selection.leave_out import ScoredPosterior, unranked
 from pymc_occam.selection.penalties import Penalties, PenaltyValue
 from pymc_occam.selection.ranking import Ranking
 from pymc_occam.selection.scores import draw_log_scores
 from pymc_occam.selection.units import UnitChoice, find_units
 
 
-class ModelEvidence(NamedTuple):
-    """One model's log marginal likelihood, and its Monte Carlo error.
-
-    Attributes
-    ----------
-    terms
-        The posterior mean of each of `observed`'s terms.
-    vague
-        By parameter, the nats that the vagueness of its prior costs.
-    method, error, notes
-        As in `ScoredPosterior`.
-    """
-
-    value: float
-    mcse: float
-    terms: np.ndarray
-    observed: ObservedData
-    vague: Mapping[str, float]
-    method: str
-    error: float
-    notes: tuple[Note, ...]
-
-
 def rank_by_evidence(
-    found: Mapping[str, ModelEvidence], unit: UnitChoice, draws: int, seed: Seed, runner: Runner
+    scored: Mapping[str, ScoredPosterior[Evidence]],
+    unit: UnitChoice,
+    draws: int,
+    seed: Seed,
+    runner: Runner,
 ) -> Ranking:
     """The log score is the mean log-likelihood, so that the penalty is KL(posterior, prior)."""
+    found = {name: x.scores for name, x in scored.items()}
     units = find_units(align({name: x.observed for name, x in found.items()}), unit)
     by_unit = np.column_stack([units.scores(name, x.terms) for name, x in found.items()])
-    errors = np.array([x.error for x in found.values()])
-    notes = [note.about(name) for name, x in found.items() for note in x.notes]
+    errors = np.array([x.error for x in scored.values()])
+    notes = [note.about(name) for name, x in scored.items() for note in x.notes]
     scores = unranked(tuple(found), units, by_unit, errors, notes, draws, seed)
     totals = np.array([x.observed.block_sums(x.terms).sum() for x in found.values()])
     scores = replace(scores, log_score=totals, k=np.array([len(x.vague) for x in found.values()]))
@@ -56,7 +37,7 @@ def rank_by_evidence(
             scores, draws=draw_log_scores(totals, scores.units, None, draws, seed, runner)
         )
     penalties = {
-        name: PenaltyValue(float(total - x.value), x.mcse, x.method)
+        name: PenaltyValue(float(total - x.value), x.mcse, scored[name].method)
         for (name, x), total in zip(found.items(), totals, strict=True)
     }
     return Ranking(
@@ -65,7 +46,7 @@ def rank_by_evidence(
     )
 
 
-def _decided_by_priors(found: Mapping[str, ModelEvidence]) -> Iterator[Note]:
+def _decided_by_priors(found: Mapping[str, Evidence]) -> Iterator[Note]:
     """Note each model that trails only by the vagueness of parameters that the leader lacks."""
     leader = max(found, key=lambda name: found[name].value)
     best = found[leader]

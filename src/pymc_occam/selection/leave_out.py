@@ -6,14 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.observed import Kind, ObservedData
+from pymc_occam.core.sparse import by_unit
 from pymc_occam.errors import IncomparableError, UnsupportedModelError
 from pymc_occam.notes import Note, PosteriorNote
 from pymc_occam.optimize.status import Status
 from pymc_occam.posterior.ess import mean_effective_size
-from pymc_occam.posterior.psis import UnitScores, influences_by_stretch, score_units
+from pymc_occam.posterior.psis import UnitScores, batch_error, influences_by_stretch, score_units
 from pymc_occam.posterior.traces import Trace
 from pymc_occam.runtime import Runner, Seed, seed_sequence
 from pymc_occam.selection.align import Alignment, align
@@ -38,8 +40,8 @@ def check_units(units: Units) -> None:
         )
 
 
-class ScoredPosterior(NamedTuple):
-    """A posterior's scores by unit, and how far they can be trusted.
+class ScoredPosterior[T](NamedTuple):
+    """A posterior's scores by unit or its evidence, and how far they can be trusted.
 
     Attributes
     ----------
@@ -49,7 +51,7 @@ class ScoredPosterior(NamedTuple):
         That of any integral over latent variables; infinite if a diagnostic has failed.
     """
 
-    scores: UnitScores
+    scores: T
     samples: int
     method: str = ""
     error: float = 0.0
@@ -58,38 +60,31 @@ class ScoredPosterior(NamedTuple):
 
 def score_trace(
     name: str, trace: Trace, units: Units, runner: Runner, method: str = ""
-) -> ScoredPosterior:
+) -> ScoredPosterior[UnitScores]:
     """LOO and WAIC by unit. A unit's terms are summed within each draw, so it is left out whole.
 
     Monte Carlo errors are computed only if there is a `method` to show them beside.
     """
     atoms, count = units.of_term[name], len(units.counts)
     terms = np.flatnonzero(atoms >= 0)
-    terms = terms[np.argsort(atoms[terms], kind="stable")]
-    edges = np.searchsorted(atoms[terms], np.arange(count + 1))
-    samples = len(trace.log_likelihood)
-    parts = chunks(count, samples * len(terms) // count, 8 * IN_CACHE)
-    tiles = [edges[part.start : part.stop + 1] for part in parts]
-    chains = trace.chains()
-    efficiency = mean_effective_size(chains, runner) / samples if chains else 1.0
     # A weighted row counts many times in a group, but once as a unit of its own.
     times = units.alignment.datasets[name].counts[terms] / units.counts[atoms[terms]]
-    shared = (trace.log_likelihood, terms, times)
-    scores = np.hstack(
-        runner.map_in_threads(
-            lambda x, edges: score_units(_by_unit(x, edges), efficiency),
-            shared,
-            tiles,
-            description="Scoring",
+    members = csr_array((times, (atoms[terms], terms)), shape=(count, len(atoms)))
+    samples, chains = len(trace.log_likelihood), trace.chains()
+    efficiency = mean_effective_size(chains, runner) / samples if chains else 1.0
+
+    def score(_: None, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        logs = np.ascontiguousarray(by_unit(members[part], trace.log_likelihood).T)
+        sums = (
+            influences_by_stretch(logs, units.counts[part]) if method else np.full((2, 2), np.nan)
         )
+        return score_units(logs, efficiency), sums
+
+    parts = chunks(count, samples * len(terms) // count, 8 * IN_CACHE)
+    tiles, sums = zip(
+        *runner.map_in_threads(score, None, parts, description="Scoring"), strict=True
     )
-    errors = np.full(2, np.nan)
-    if method:
-        pairs = zip(tiles, parts, strict=True)
-        sums = np.sum(
-            [influences_by_stretch(_by_unit(shared, x), units.counts[i]) for x, i in pairs], axis=0
-        )
-        errors = np.sqrt(sums.shape[1] * sums.var(axis=1, ddof=1))
+    scores, errors = np.hstack(tiles), map(batch_error, np.sum(sums, axis=0))
     scores[0] += units.scores(name, np.zeros(len(atoms)))
     piled = trace.piles and len(units.of_term) > 1
     notes = [PosteriorNote.PILED(values=tuple(f"{x:g}" for x in trace.piles))] if piled else []
@@ -100,7 +95,7 @@ def score_trace(
 
 
 def score_posteriors(
-    found: Mapping[str, ScoredPosterior], units: Units, draws: int, seed: Seed
+    found: Mapping[str, ScoredPosterior[UnitScores]], units: Units, draws: int, seed: Seed
 ) -> LogScores:
     """The scores before any correction for optimism; `rank_posteriors` makes that."""
 
@@ -124,7 +119,7 @@ def score_posteriors(
 def unranked(
     names: tuple[str, ...],
     units: Units,
-    by_unit: np.ndarray,
+    scores: np.ndarray,
     errors: np.ndarray,
     notes: list[Note],
     draws: int,
@@ -133,13 +128,13 @@ def unranked(
     """Posteriors' scores by unit and model, with no draws of F yet."""
     return LogScores(
         names=names,
-        log_score=units.counts @ by_unit,
+        log_score=units.counts @ scores,
         log_score_error=errors,
         k=np.full(len(names), np.nan),
         status=tuple(str(Status.UNRELIABLE if x == np.inf else Status.OK) for x in errors),
         n=units.n,
         unit=units.name,
-        units=WeightedScores(by_unit, units.counts),
+        units=WeightedScores(scores, units.counts),
         labels=units.labels,
         effective_units=units.effective_number,
         prior=None,
@@ -196,18 +191,6 @@ def rank_posteriors(scores: LogScores, penalty: PredictivePenalty, runner: Runne
         },
     )
     return Ranking(ranked.where_comparable(), Penalties(penalty.name, by_model, tuple(notes)))
-
-
-def _by_unit(shared: tuple[np.ndarray, np.ndarray, np.ndarray], edges: np.ndarray) -> np.ndarray:
-    log_likelihood, terms, times = shared
-    columns = log_likelihood.take(terms[edges[0] : edges[-1]], axis=1)
-    by_unit = np.ascontiguousarray(columns.T, dtype=float)
-    if ((times := times[edges[0] : edges[-1], None]) != 1).any():
-        by_unit = by_unit * times
-    if len(by_unit) >= len(edges):
-        with np.errstate(invalid="ignore"):
-            by_unit = np.add.reduceat(by_unit, edges[:-1] - edges[0])
-    return by_unit
 
 
 def _align_traces(samples: Mapping[str, ObservedData]) -> Alignment:

@@ -1,5 +1,7 @@
 """Sequential NML with no refits: for fixed distributions, free tables and Normal regressions."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.special import betaln, xlogy
 
@@ -57,6 +59,7 @@ class FreeTable(Method):
         return each.reshape(orders.shape).sum(axis=1)
 
 
+@dataclass(eq=False)
 class LinearNormal(Method):
     """A step with leverage h has a normaliser proportional to (1 - h) ** -½.
 
@@ -69,16 +72,13 @@ class LinearNormal(Method):
 
     reads_all = False
 
-    def __init__(
-        self,
-        steps: Steps,
-        basis: np.ndarray,
-        residuals: np.ndarray,
-        constants: np.ndarray,
-        has_scale: bool,
-    ) -> None:
-        super().__init__(steps)
-        self.has_scale, self.constants, self.rank = has_scale, constants, basis.shape[1]
+    basis: np.ndarray
+    residuals: np.ndarray
+    constants: np.ndarray
+    has_scale: bool
+
+    def __post_init__(self) -> None:
+        basis, residuals, self.rank = self.basis, self.residuals, self.basis.shape[1]
         self.squares = float(residuals @ residuals) or 1.0
         self.matrix = np.column_stack([basis, residuals / np.sqrt(self.squares)])
         t = np.arange(2.0, len(residuals) + 1)
@@ -91,10 +91,8 @@ class LinearNormal(Method):
     def scan(self, orders: np.ndarray, given: np.ndarray, plan: Plan) -> tuple[np.ndarray, None]:
         """Steps are given until the rows span the design, and the residuals if they set a scale."""
         size = self.rank + self.has_scale
-        rows, needed = (
-            self.matrix[:, :size],
-            np.full(len(orders), orders.shape[1] + 1 if size else 0),
-        )
+        rows = self.matrix[:, :size]
+        needed = np.full(len(orders), orders.shape[1] + 1 if size else 0)
         i, ranks = np.flatnonzero(needed), np.zeros(len(orders), dtype=int)
         axes = np.zeros((len(orders), size, size))
         for t in range(orders.shape[1]):

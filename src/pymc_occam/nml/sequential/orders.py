@@ -20,7 +20,8 @@ from pymc_occam.runtime import Runner, substream
 _CHEAP, _USUAL, _MOST = 0.3, 30.0, 1800.0
 # In nats: the default error, and what is sought while the work is cheap.
 MCSE, _SMALL_ERROR = 0.1, 0.002
-_PILOT, _MOST_ORDERS = 64, 4_000_000
+# The fewest random orders whose spread is trusted, the most, and the most units for all orders.
+_PILOT, _MOST_ORDERS, _MOST_PERMUTED = 64, 4_000_000, 9
 # A batch is about so many seconds of work.
 _BATCH = 1.0
 # So few steps are all taken.
@@ -78,9 +79,8 @@ class Sequence:
 
     def is_cheap(self, budget: float) -> bool:
         """A call of the general maximiser takes long, however little work it has."""
-        return self.least_seconds < budget / 2 and not any(
-            x.is_general for x in self.methods.values()
-        )
+        general = any(x.is_general for x in self.methods.values())
+        return self.least_seconds < budget / 2 and not general
 
     def average(self, mcse: float | None, runner: Runner, budget: float | None = None) -> Averages:
         """To the error `mcse`, or a refusal. With none, or with a `budget`, as near as it can."""
@@ -90,9 +90,8 @@ class Sequence:
                 f"Sequential NML would take about {self.least_seconds / 60:,.0f} minutes of refits "
                 f"for these {len(self.units):,} observations. Use fewer, or {_OTHERWISE}."
             )
-        every = (
-            count < 10 and math.factorial(count) * self.seconds(self.dense) < (budget or _USUAL) / 6
-        )
+        work = math.factorial(min(count, _MOST_PERMUTED + 1)) * self.seconds(self.dense)
+        every = count <= _MOST_PERMUTED and work < (budget or _USUAL) / 6
         if self.ordered or every:
             ranks = np.array([range(count)] if self.ordered else list(permutations(range(count))))
             plan = Plan(len(self.units), _FINE * max(1, count / 100), seed)
@@ -125,9 +124,8 @@ class Sequence:
                     f"observations. Ask for {2 * np.sqrt(variance / most):.1g} or more, or "
                     f"{_OTHERWISE}."
                 )
-            needed = max(
-                min(variance / goal**2, most), min(variance / _SMALL_ERROR**2, _CHEAP / each)
-            )
+            unasked = min(variance / _SMALL_ERROR**2, _CHEAP / each)
+            needed = max(min(variance / goal**2, most), unasked)
             if done >= needed:
                 return Averages(values, errors, float(found.given.mean()), done)
             wanted = int(min(1.05 * needed + 1, 10 * done))
@@ -156,9 +154,8 @@ class Sequence:
         """None if the orders are cut short, and more of them is needed."""
         count, given, scanned = len(self.units), np.zeros(len(orders), dtype=int), {}
         # The model that gives most away saves the others that work.
-        for name in sorted(
-            self.methods, key=lambda x: -self.methods[x].steps.likelihood.space.size
-        ):
+        sizes = {name: x.steps.likelihood.space.size for name, x in self.methods.items()}
+        for name in sorted(sizes, key=lambda x: -sizes[x]):
             with naming(name):
                 given, scanned[name] = self.methods[name].scan(orders, given, plan)
         if orders.shape[1] < count and given.max() > orders.shape[1]:
@@ -225,9 +222,6 @@ def _run_random(plan: Plan, count: int, sequence: Sequence, key: int) -> _Batch:
         for part in chunks(count, len(units), IN_MEMORY):
             keys = rng.random((len(heads[part]), units[-1] + 1))
             np.put_along_axis(keys, heads[part], np.arange(-heads.shape[1], 0.0), axis=1)
-            batches.append(
-                sequence._run(
-                    np.argsort(keys[:, units], stable=bool(units[-1] < len(units) - 1)), plan
-                )
-            )
+            orders = np.argsort(keys[:, units], stable=bool(units[-1] < len(units) - 1))
+            batches.append(sequence._run(orders, plan))
     return _Batch(*map(np.concatenate, zip(*filter(None, batches), strict=True)))

@@ -26,6 +26,7 @@ _PASSES, _BLOCKED = 80, 20
 _POOL = 12
 
 
+@dataclass
 class Prefixes(ABC):
     """A batch of problems: the first `counts` steps of each of the `orders`, and the next step.
 
@@ -33,28 +34,28 @@ class Prefixes(ABC):
     none, that step is left out. `searches` is the number of further starts for each fit.
     """
 
-    def __init__(
-        self, steps: Steps, orders: np.ndarray, counts: np.ndarray, tolerance: float, searches: int
-    ) -> None:
-        self.steps, self.counts, self.searches = steps, counts, searches
-        self.orders = orders[:, : counts.max() + 1]
+    steps: Steps
+    orders: np.ndarray
+    counts: np.ndarray
+    tolerance: float
+    searches: int
+
+    def __post_init__(self) -> None:
+        steps, counts = self.steps, self.counts
+        self.orders = orders = self.orders[:, : counts.max() + 1]
         self.next = orders[np.arange(len(orders)), np.minimum(counts, orders.shape[1] - 1)]
-        self.settings = AscentSettings(tolerance, ridge=1e-14, passes=_PASSES)
+        self.settings = AscentSettings(self.tolerance, ridge=1e-14, passes=_PASSES)
         self._rng = np.random.default_rng(0)
         dense = (steps.observed.kinds[steps.entries] == Kind.DENSITY) & ~steps.is_trial
         self._ceiling = np.max(steps.scores, where=dense, initial=-np.inf) + _TALLER
         if dense.any() and not dense.all():
             self._ceiling = max(self._ceiling, 0.0)
-        self._prepare()
 
     @cached_property
     def first(self) -> tuple[np.ndarray, np.ndarray]:
         """`fit` to the first steps alone."""
         count = len(self.orders)
         return self.fit(np.arange(count), None, [np.tile(self.steps.theta, (count, 1))])
-
-    @abstractmethod
-    def _prepare(self) -> None: ...
 
     @abstractmethod
     def density(self, i: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -106,7 +107,8 @@ class Prefixes(ABC):
 class ModelPrefixes(Prefixes):
     """Of any model, whose later terms are given a weight of zero."""
 
-    def _prepare(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         steps, observed = self.steps, self.steps.observed
         owner, place = np.nonzero(np.arange(self.orders.shape[1]) < self.counts[:, None])
         taken, size = self.orders[owner, place], len(observed.counts)
@@ -217,25 +219,17 @@ class _OnHalf:
         return data[len(data) // 2 :] if self.masked else data[: len(data) // 2]
 
 
+@dataclass
 class RowPrefixes(Prefixes):
     """Of a `RowModel`, for which only the rows in question are evaluated, by Newton's method.
 
     The few fits that a constraint holds up go to the general maximiser.
     """
 
-    def __init__(
-        self,
-        model: RowModel,
-        steps: Steps,
-        orders: np.ndarray,
-        counts: np.ndarray,
-        tolerance: float,
-        searches: int,
-    ) -> None:
-        self.model = model
-        super().__init__(steps, orders, counts, tolerance, searches)
+    model: RowModel
 
-    def _prepare(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         # The next step goes first. Padding repeats it, with a weight of zero.
         longest = self.counts.max()
         self._counted = np.arange(-1, longest) < self.counts[:, None]
@@ -275,7 +269,7 @@ class RowPrefixes(Prefixes):
         if stuck.size:
             held = i[stuck]
             whole = ModelPrefixes(
-                self.steps, self.orders[held], self.counts[held], self.settings.tolerance, 0
+                self.steps, self.orders[held], self.counts[held], self.tolerance, 0
             )
             value, theta = whole._climb(np.arange(len(held)), _some(y, stuck), found.theta[stuck])
             higher = value > found.value[stuck]

@@ -121,7 +121,7 @@ class Refitting(Method):
         return [members[part] for part in chunks(len(members), max(each, longest), IN_MEMORY)]
 
     def _prefixes(self, orders: np.ndarray, counts: np.ndarray, tolerance: float) -> Prefixes:
-        kind = partial(RowPrefixes, self.rows) if self.rows else ModelPrefixes
+        kind = partial(RowPrefixes, model=self.rows) if self.rows else ModelPrefixes
         return kind(self.steps, orders, counts, _FIT_SHARE * tolerance, self.searches)
 
     def _weights(self, orders: np.ndarray, plan: Plan) -> np.ndarray:

@@ -41,9 +41,9 @@ class Steps:
     @cached_property
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """By step: the first term of its row of counts and their number, or its own term and 1."""
-        outcomes, widths, firsts = self.observed.outcomes, [], []
-        for outcome, start in zip(outcomes, self._first_terms, strict=True):
-            count = len(outcome.term_keys)
+        widths, firsts = [], []
+        for i, outcome in enumerate(self.observed.outcomes):
+            start, count = self.observed.terms_of(i).start, len(outcome.term_keys)
             width = 1 if outcome.trials is None else count // outcome.trials.size
             widths.append(np.full(count, width))
             firsts.append(start + np.arange(count) // width * width)
@@ -74,10 +74,6 @@ class Steps:
         whole = np.bincount(observed.term_keys // 2, counted)[self.entries]
         return np.where(self.is_trial, terms[self.terms], whole)
 
-    @property
-    def _first_terms(self) -> np.ndarray:
-        return np.cumsum([0, *(len(x.term_keys) for x in self.observed.outcomes[:-1])])
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -96,8 +92,11 @@ class Plan:
     seed: Seed
 
 
+@dataclass(eq=False)
 class Method(ABC):
     """Finds one model's penalty for each of a batch of orders, which are rows of steps."""
+
+    steps: Steps
 
     # Whether it needs the whole of each order, and not only the steps that are taken as given.
     reads_all = True
@@ -105,9 +104,6 @@ class Method(ABC):
     is_exact = True
     # Whether it calls the general maximiser.
     is_general = False
-
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
 
     @abstractmethod
     def seconds(self, dense: int) -> float:
