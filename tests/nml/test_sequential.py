@@ -243,8 +243,8 @@ def test_sampled_steps_agree_with_the_closed_form(monkeypatch):
 
 
 def test_a_stand_in_cuts_the_error_and_keeps_the_mean(monkeypatch):
-    x = np.column_stack([np.ones(20), RNG(6).normal(size=20)])
-    model = regression("normal", x, RNG(7).normal(size=20))
+    x = np.column_stack([np.ones(20), RNG(0).normal(size=20)])
+    model = regression("normal", x, RNG(1).normal(size=20))
     exact = table(model, mcse=0.01).iloc[0]
     monkeypatch.setattr(GraphStructure, "normal_regression", lambda _: None)
     found = table(model, mcse=0.3).iloc[0]

@@ -4,13 +4,13 @@ import numpy as np
 
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.posterior.density import Draws, Estimate, PosteriorDensity
-from pymc_occam.posterior.importance import adaptive_sample, importance_sample
+from pymc_occam.posterior.importance import adaptive_sample
 from pymc_occam.posterior.modes import find_modes
 from pymc_occam.posterior.tempering import temper
 from pymc_occam.pymc_model.latent.find import is_improper
 from pymc_occam.pymc_model.prior import Prior, is_normalised
 
-# For a prior's total, whose draws are cheap: the first sample, and the largest.
+# For a prior's total, whose draws are cheap: the least and the most.
 _DRAWS, _MOST_DRAWS = 20_000, 1_000_000
 # A proper density falls by so many nats: over this many factors of e along a ray, or as many
 # doublings along a line, after the Jacobian.
@@ -54,11 +54,8 @@ def log_prior_mass(prior: Prior, mcse: float, rng: np.random.Generator) -> Estim
     if not part.space.size:
         return Estimate(float(density(np.zeros((1, 0)))[0]), 0.0)
     mixture, complete = find_modes(density, rng)
-    draws = adaptive_sample(density, mixture, rng, _DRAWS) if complete else None
-    if draws and draws.proposal and draws.log_mass and draws.log_mass.mcse > mcse:
-        count = min(_DRAWS * (draws.log_mass.mcse / mcse) ** 2, _MOST_DRAWS)
-        draws = importance_sample(density, draws.proposal, count, rng)
-    if draws is None or draws.fault:
+    count = int(np.clip(mcse**-2, _DRAWS, _MOST_DRAWS))
+    if not (complete and (draws := adaptive_sample(density, mixture, rng, count))):
         draws = temper(density, _DRAWS, rng)
     if draws.fault or draws.log_mass is None:
         raise _improper(part.space.describe(np.ones(part.space.size)), "seems")

@@ -80,7 +80,7 @@ def _adapt(
         best, efficiency = (mixture, found) if found > efficiency else (best, efficiency)
         if not ess or efficiency > _AMPLE or (stalled and (split or efficiency > _POOR)):
             break
-        if done >= _MOST_ROUNDS // 2 and efficiency < _LEAST / 2:
+        if done >= _MOST_ROUNDS // 2 and efficiency < _LEAST / 2:  # It is beyond mending.
             break
         weights, flattened = tempered(log_weights, _BEARING * len(u))
         worth, count = max(ess, _BEARING * len(u)), max(count, 8 * cost, 1000)

@@ -18,6 +18,7 @@ from pymc_occam.pymc_model.parameters import check_choices
 
 _log = logging.getLogger(__name__)
 
+# A mode only centres a proposal, for which a twentieth of a standard deviation is ample.
 _CLIMB = AscentSettings(tolerance=1e-3, passes=80)
 # A mode whose mass is below the greatest by so many nats changes no result.
 _NEGLIGIBLE = 8.0
@@ -27,6 +28,7 @@ _SAME_MODE = 2.0
 _MOST_LABELS, _MOST_MODES = 5, 150
 # The starts of a round: for a concave likelihood, and the least and the most for any other.
 _FEW_STARTS, _LEAST_STARTS, _MOST_STARTS = 2, 6, 24
+# If so many rounds each find a new mode, there are too many for importance sampling.
 _MOST_ROUNDS = 6
 # Each axis is stretched by one of these, to where the density has fallen as a Normal's has at
 # twice its standard deviation.
@@ -38,7 +40,7 @@ _FREEDOM = 5.0
 def find_modes(density: PosteriorDensity, rng: np.random.Generator) -> tuple[StudentMixture, bool]:
     """Laplace's approximation at each mode that matters, and whether those are all.
 
-    Starts are added in rounds until one finds no new mode. Each new mode is also tried under every
+    Starts are added in rounds until one finds no new mode. The best modes are also tried under every
     relabelling and with some signs turned, which is how most models repeat a mode.
     """
     modes, concave = _Modes(density), density.concave
@@ -50,7 +52,7 @@ def find_modes(density: PosteriorDensity, rng: np.random.Generator) -> tuple[Stu
         known = len(modes.masses)
         if not known or (concave and known == 1):
             break
-        relabelled = list(_relabelled(density, modes.fresh())) if known > 1 or mixed else []
+        relabelled = list(_relabelled(density, modes.heaviest())) if known > 1 or mixed else []
         best = modes.centres[np.argmax(modes.masses)]
         others = np.vstack([density.starts(count // 2, rng), np.tile(-best, (count // 2, 1))])
         moved = np.where(rng.random(others.shape) < 0.5, others, best)
@@ -67,9 +69,8 @@ class _Modes:
 
     def __init__(self, density: PosteriorDensity) -> None:
         size = density.space.size
-        self.density, self.masses, self._seen = density, np.zeros(0), np.zeros(0, dtype=bool)
+        self.density, self.masses, self._top = density, np.zeros(0), -np.inf
         self.centres, self.roots = np.zeros((0, size)), np.zeros((0, size, size))
-        self._top = -np.inf
 
     def climb(self, starts: np.ndarray) -> bool:
         """Whether any of the ascents found a new mode that matters."""
@@ -88,18 +89,14 @@ class _Modes:
             self.masses = np.append(self.masses, ends.value[i] + np.linalg.slogdet(root)[1])
             self.centres = np.vstack([self.centres, centre])
             self.roots = np.concatenate([self.roots, root[None]])
-            self._seen = np.append(self._seen, False)
         kept = self.masses > self.masses.max(initial=-np.inf) - _NEGLIGIBLE
-        self.masses, self.centres, self.roots, self._seen = (
-            x[kept] for x in (self.masses, self.centres, self.roots, self._seen)
-        )
+        self.masses, self.centres = self.masses[kept], self.centres[kept]
+        self.roots = self.roots[kept]
         return bool(kept[before:].any())
 
-    def fresh(self) -> np.ndarray:
-        """Of the modes not asked for before, the heaviest with each distinct mass."""
-        new = np.flatnonzero(~self._seen)
-        self._seen[:] = True
-        return self.centres[new[np.unique(-self.masses[new].round(1), return_index=True)[1][:2]]]
+    def heaviest(self) -> np.ndarray:
+        """The two heaviest that differ in mass, and so are no relabellings of one another."""
+        return self.centres[np.unique(-self.masses.round(1), return_index=True)[1][:2]]
 
     def mixture(self) -> StudentMixture:
         count, size = self.centres.shape
@@ -131,8 +128,6 @@ def _screened(density: PosteriorDensity, count: int, rng: np.random.Generator) -
 
 def _relabelled(density: PosteriorDensity, centres: np.ndarray) -> Iterator[np.ndarray]:
     """The points with all the short axes of one length put in every order."""
-    if not len(centres):
-        return
     values = density.prior.values(density.to_box(centres))
     for length in {n for x in values.values() for n in x.shape[1:] if 1 < n <= _MOST_LABELS}:
         orders = list(itertools.permutations(range(length)))[1:]

@@ -5,19 +5,20 @@ variables or one Normal distribution, what they share is integrated out given th
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 from scipy.sparse import csr_array
 
+from pymc_occam.core.differentiable import Differentiable
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
 from pymc_occam.core.sparse import by_unit
 from pymc_occam.errors import UnsupportedModelError
 from pymc_occam.families import family_of, parameters_of
-from pymc_occam.graph.numeric.program import Program
+from pymc_occam.graph.traversal import flatten
 from pymc_occam.marginal.conditional import CAVITY_NODES, cavity_scores, with_counts
 from pymc_occam.marginal.integral import Integral
 from pymc_occam.marginal.integrator import Integrator
@@ -80,8 +81,9 @@ def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partiti
     """`rows` is the likelihood given any latent variables."""
     offsets = units.offsets(rows.observed)
     if is_one_normal(rows) and likelihood is rows:
-        jacobians = np.bincount(units.of_entry, rows.observed.log_jacobian)
-        return Pointwise(_NormalConditionals(rows, units.of_entry), jacobians)
+        moments = rows.function(flatten(parameters_of(rows.scored[0].dist)))
+        scores = partial(_normal_conditionals, moments, rows.observed.values, units.of_entry)
+        return Pointwise(scores, np.bincount(units.of_entry, rows.observed.log_jacobian))
     members = units.members(rows.observed)
     if not isinstance(likelihood, Integral):
         return Pointwise(partial(_summed, likelihood, members), offsets, members)
@@ -143,32 +145,17 @@ def _by_ratios(
     return scores
 
 
-class _NormalConditionals:
+def _normal_conditionals(
+    moments: Differentiable, values: np.ndarray, of_entry: np.ndarray, theta: np.ndarray
+) -> np.ndarray:
     """The density of each unit's entries given the others, from the blocks of the precision."""
-
-    def __init__(self, rows: GraphLikelihood, of_entry: np.ndarray) -> None:
-        self.rows, self.of_entry, self.sizes = rows, of_entry, np.bincount(of_entry)
-        self.order = np.argsort(of_entry, kind="stable")
-
-    @cached_property
-    def _moments(self) -> Program:
-        rows = self.rows
-        arguments = rows.layout.bind(parameters_of(rows.scored[0].dist))
-        return Program(dict([rows.point]), arguments, rows.data)
-
-    def __reduce__(self) -> tuple[type, tuple[GraphLikelihood, np.ndarray]]:
-        return type(self), (self.rows, self.of_entry)
-
-    def __call__(self, theta: np.ndarray) -> np.ndarray:
-        rows, sizes = self.rows, self.sizes
-        [part] = rows.scored
-        mean, covariance = self._moments(theta)
-        precision = np.linalg.inv(covariance)
-        pull = np.matvec(precision, part.outcome.values - mean)
-        scores = np.empty((len(theta), len(sizes)))
-        for size in np.unique(sizes):
-            entries = self.order[(np.cumsum(sizes) - size)[sizes == size, None] + np.arange(size)]
-            block, own = precision[:, entries[:, :, None], entries[:, None]], pull[:, entries]
-            square = np.vecdot(own, np.linalg.solve(block, own[..., None])[..., 0])
-            scores[:, sizes == size] = (np.linalg.slogdet(block / (2 * np.pi))[1] - square) / 2
-        return scores
+    sizes, order = np.bincount(of_entry), np.argsort(of_entry, kind="stable")
+    mean, covariance = np.split(moments(theta).reshape(len(theta), -1, len(values)), [1], axis=1)
+    precision = np.linalg.inv(covariance)
+    pull, scores = np.matvec(precision, values - mean[:, 0]), np.empty((len(theta), len(sizes)))
+    for size in np.unique(sizes):
+        entries = order[(np.cumsum(sizes) - size)[sizes == size, None] + np.arange(size)]
+        block, own = precision[:, entries[:, :, None], entries[:, None]], pull[:, entries]
+        square = np.vecdot(own, np.linalg.solve(block, own[..., None])[..., 0])
+        scores[:, sizes == size] = (np.linalg.slogdet(block / (2 * np.pi))[1] - square) / 2
+    return scores

@@ -18,12 +18,13 @@ from pymc_occam.posterior.psis import batch_error
 # From points to their log-density and its gradient.
 type Slope = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
+# Few, since each must be large enough to hold every mode.
 POPULATIONS = 8
-# Each stage keeps this effective share of the particles.
-_KEPT = 0.6
-_MOST_STAGES = 300
+# Each stage keeps this effective share of the particles, so the most stages narrow by over e^100.
+_KEPT, _MOST_STAGES = 0.6, 300
 # A stage ends when the log-ratio's correlation with its value before is below this.
 _MIXED, _MOST_SWEEPS = 0.3, 6
+# A Hamiltonian move's steps, and the usual rate of acceptance to which their length is tuned.
 _LEAPFROGS, _ACCEPTANCE = 6, 0.7
 # Populations whose log integrals spread by more than this have not seen the same density.
 _MOST_SPREAD = 1.5

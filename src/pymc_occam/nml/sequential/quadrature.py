@@ -27,6 +27,7 @@ _LINEAR_WITHIN = 4.0
 _LEAST_DECAY = 0.02
 # So does one whose sum has passed this many nats, which rounding error alone keeps finite.
 _LARGEST = 13.0
+# Halvings of a gap; and doublings of the way to the mode, which pass any scale of a float's digits.
 _MOST_ROUNDS, _MODE_STEPS = 16, 60
 # How far from one the fitted density's total may be.
 _MOST_LOST = 0.05
