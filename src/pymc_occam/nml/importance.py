@@ -27,6 +27,7 @@ from pymc_occam.core.transforms import UnconstrainingTransform
 from pymc_occam.errors import FitError
 from pymc_occam.nml.experiment import DataSets, Experiment, shortfalls, with_unit_weight
 from pymc_occam.optimize.bfgs import AscentSettings
+from pymc_occam.optimize.curvature import scaled_to_fall
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.multistart import Multistart
 from pymc_occam.optimize.newton import Quadratics, newton, score
@@ -186,27 +187,13 @@ def _laplace(
     lost = ~(np.linalg.slogdet(root)[1] > -np.inf) | ~np.isfinite(found.value)
     root[lost] = proposal.roots[0]
     if (rough := ~found.converged | (not experiment.likelihood.hints.smooth)).any():
-        root[rough] = _rescaled(experiment, proposal, sets[rough], found.theta[rough], root[rough])
+
+        def height(z: np.ndarray) -> np.ndarray:
+            scores = experiment.scores(experiment.transform.to_box(z), sets[rough])
+            return scores + proposal.log_density(z.reshape(-1, z.shape[2])).reshape(scores.shape)
+
+        root[rough] = scaled_to_fall(height, found.theta[rough], root[rough])
     return found.theta, root
-
-
-def _rescaled(
-    experiment: Experiment,
-    proposal: StudentMixture,
-    sets: DataSets,
-    centre: np.ndarray,
-    root: np.ndarray,
-) -> np.ndarray:
-    """Scale each axis to a fall of half a nat, where a kink or a constraint hides curvature."""
-    count, size = centre.shape
-    for _ in range(8):
-        z = centre[:, None] + np.hstack([np.zeros((count, 1, size)), root.mT, -root.mT])
-        heights = experiment.scores(experiment.transform.to_box(z), sets)
-        heights += proposal.log_density(z.reshape(-1, size)).reshape(heights.shape)
-        falls = (heights[:, :1] - heights[:, 1:]).reshape(count, 2, size).min(axis=1)
-        factors = (0.5 / np.maximum(np.nan_to_num(falls, nan=0.5, neginf=0.5), 5e-3)) ** 0.5
-        root = root * np.maximum(factors, 0.3)[:, None, :]
-    return root
 
 
 class _Posterior(Problem):

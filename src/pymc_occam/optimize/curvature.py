@@ -5,6 +5,7 @@ where the problem is already well scaled, and two or three resolve any condition
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -131,6 +132,23 @@ def _inverse_root(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
 def _within(x: np.ndarray, limit: float) -> np.ndarray:
     """Clipped, with zero for NaN. On small arrays this is far quicker than NumPy's own."""
     return np.where(np.isnan(x), 0.0, np.minimum(np.maximum(x, -limit), limit))
+
+
+def scaled_to_fall(
+    height: Callable[[np.ndarray], np.ndarray], centre: np.ndarray, basis: np.ndarray
+) -> np.ndarray:
+    """Scale each column to a fall of half a nat, where a kink or a constraint hides curvature.
+
+    `height` takes points of shape (members, points, coordinates).
+    """
+    for _ in range(8):
+        heights = height(centre[:, None] + np.hstack([0 * centre[:, None], basis.mT, -basis.mT]))
+        falls = (heights[:, :1] - heights[:, 1:]).reshape(len(centre), 2, -1).min(axis=1)
+        factors = (0.5 / np.maximum(np.nan_to_num(falls, nan=0.5, neginf=0.5), 5e-3)) ** 0.5
+        if np.allclose(factors, 1, atol=0.2):
+            break
+        basis = basis * np.maximum(factors, 0.3)[:, None, :]
+    return basis
 
 
 def error_inflation(basis: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from pymc_occam.core.numerics import IN_CACHE, chunk_size
 from pymc_occam.core.student_mixture import StudentMixture
 from pymc_occam.errors import OccamError
 from pymc_occam.optimize.bfgs import AscentSettings
+from pymc_occam.optimize.curvature import scaled_to_fall
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.optimum import find_optimum
 from pymc_occam.posterior.density import PosteriorDensity
@@ -30,9 +31,6 @@ _MOST_LABELS, _MOST_MODES = 5, 150
 _FEW_STARTS, _LEAST_STARTS, _MOST_STARTS = 2, 6, 24
 # If so many rounds each find a new mode, there are too many for importance sampling.
 _MOST_ROUNDS = 6
-# Each axis is stretched by one of these, to where the density has fallen as a Normal's has at
-# twice its standard deviation.
-_STRETCHES = 2.0 ** np.arange(-6, 13)
 # The degrees of freedom of the first proposal, above those that its dimension adds.
 _FREEDOM = 5.0
 
@@ -40,7 +38,7 @@ _FREEDOM = 5.0
 def find_modes(density: PosteriorDensity, rng: np.random.Generator) -> tuple[StudentMixture, bool]:
     """Laplace's approximation at each mode that matters, and whether those are all.
 
-    Starts are added in rounds until one finds no new mode. The best modes are also tried under every
+    Starts are added in rounds until one finds no new mode. The best are also tried under every
     relabelling and with some signs turned, which is how most models repeat a mode.
     """
     modes, concave = _Modes(density), density.concave
@@ -84,7 +82,9 @@ class _Modes:
             # An unfinished ascent is at a wall or a corner if it leads, and otherwise on its way.
             if not (ends.converged[i] or ends.value[i] > self._top + 1):
                 continue
-            root = _calibrated(self.density, centre, ends.value[i], ends.basis[i])
+            usable = np.isfinite(np.linalg.slogdet(ends.basis[i])[1])
+            basis = ends.basis[[i]] if usable else np.eye(len(centre))[None]
+            [root] = scaled_to_fall(lambda u: self.density(u[0])[None], centre[None], basis)
             self._top = max(ends.value[i], self._top)
             self.masses = np.append(self.masses, ends.value[i] + np.linalg.slogdet(root)[1])
             self.centres = np.vstack([self.centres, centre])
@@ -142,23 +142,3 @@ def _relabelled(density: PosteriorDensity, centres: np.ndarray) -> Iterator[np.n
         }
         points = density.from_box(density.prior.locate(moved))
         yield points[np.isfinite(points).all(axis=1)]
-
-
-def _calibrated(
-    density: PosteriorDensity, centre: np.ndarray, height: float, basis: np.ndarray
-) -> np.ndarray:
-    """The basis with its lengths checked against the density, which may have a corner or a wall."""
-    if not (np.isfinite(basis).all() and np.isfinite(np.linalg.slogdet(basis)[1])):
-        basis = np.eye(len(centre))
-
-    def falls(steps: np.ndarray) -> np.ndarray:
-        return height - density(centre + 2 * np.vstack([steps, -steps])).reshape(2, -1).max(axis=0)
-
-    least = falls(basis.T)
-    odd, basis = np.flatnonzero(~((least > 0.5) & (least < 4))), basis.copy()
-    if odd.size:
-        trials = _STRETCHES[:, None, None] * basis.T[odd]
-        within = falls(trials.reshape(-1, len(centre))).reshape(trials.shape[:2]) < 3
-        steps = np.logical_and.accumulate(within).sum(axis=0)
-        basis[:, odd] *= _STRETCHES[np.maximum(steps - 1, 0)]
-    return basis

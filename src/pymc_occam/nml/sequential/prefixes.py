@@ -192,9 +192,6 @@ class _WithoutLaterEdges(Problem):
         self.terms = _OnHalf(base.terms, masked=False)
         self.constraints = replace(base.constraints, slack=_OnHalf(base.constraints.slack, True))
 
-    def hessian(self, theta: np.ndarray, weights: np.ndarray, data: Data | None) -> None:
-        return None
-
 
 @dataclass(frozen=True)
 class _OnHalf:
