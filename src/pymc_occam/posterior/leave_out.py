@@ -39,8 +39,9 @@ _FINITE_VARIANCE, _LOPSIDED = 0.5, 5.0
 _MOST_WORK = 2e9
 # The most coordinates for a map, whose rounds each take an eigendecomposition.
 _MOST_MAPPED = 150
-# It is tried on one draw in so many, if those are enough and leave so small an error in nats.
-_SHARED_AMONG, _LEAST_MAPPED, _SMALL_ERROR = 16, 500, 0.01
+# If all the draws would cost it more than so many elements, it is tried on one in so many. Those
+# must be so many at least, and leave so small an error in nats.
+_MAP_WORK, _SHARED_AMONG, _LEAST_MAPPED, _SMALL_ERROR = 5e5, 16, 500, 0.01
 _REFIT_DRAWS = 3000
 # So many draws are moved out, up to so many times as far, to meet the limits that the data set.
 _PROBES, _WIDEST_PROBE = 400, 30
@@ -201,7 +202,8 @@ class _Refitter:
         linear = root @ np.linalg.inv(own.root)
         self.left -= 4 * len(own.x)
         # The ratios now hardly vary, so a share of the draws will often do. Each unit has its own.
-        for count in sorted({min(max(whole // _SHARED_AMONG, _LEAST_MAPPED), whole), whole}):
+        few = max(int(_MAP_WORK / self.density.cost), whole // _SHARED_AMONG, _LEAST_MAPPED)
+        for count in sorted({min(few, whole), whole}):
             some = draws.where(i := self.rng.choice(whole, count, replace=False))
             heights = other(shift + (some.u - own.centre) @ linear.T) + np.linalg.slogdet(linear)[1]
             self.left -= count
