@@ -1,6 +1,6 @@
 """Faults in a model that would otherwise give a plausible wrong number."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,8 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.errors import UnsupportedModelError
+from pymc_occam.core.numerics import EPS
+from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.graph.traversal import (
     RandomOp,
     arguments_of,
@@ -26,6 +27,9 @@ from pymc_occam.pymc_model.outcomes import OutcomeTerms, StartingPoint
 
 # The most nats by which single-precision data may move a log-likelihood.
 _ROUNDING_ALLOWED = 1e-3
+# A covariate whose range is between these shares of its size varies by more than its own rounding,
+# but by so little that a rank found by finite differences may not show it.
+_UNCENTRED = (4 * EPS, 1e-6)
 
 
 def is_random(expression: Variable) -> bool:
@@ -59,15 +63,7 @@ def without_unused_nan(
         gappy = [v for v in graph if _is_float_array(v) and np.isnan(v.data).any()]
         if not gappy or any(isinstance(op_of(v), ps.IsNan) for v in graph):
             continue
-        # Off the start, where coefficients of zero would hide their covariates.
-        real = {v: x for v, x in at.starts.items() if x.dtype.kind == "f" and v in set(graph)}
-        steps = {
-            v: 1e-3 * (i + np.arange(x.size)).reshape(x.shape)
-            for i, (v, x) in enumerate(real.items(), 1)
-        }
-        nudged = replace(
-            at, starts=at.starts | {v: x + (x == 0) * steps[v] for v, x in real.items()}
-        )
+        nudged = at.nearby()
         low, high = (
             nudged(*substitute([part.terms], _fills(gappy, x))).ravel()[part.outcome.scored_terms]
             for x in (-1e3, 7e2)
@@ -85,17 +81,37 @@ def with_constants(part: OutcomeTerms, values: Mapping[Variable, Variable]) -> O
 
 def check_not_infinite(part: OutcomeTerms, at: StartingPoint) -> None:
     """An infinite limit or cutpoint may be subtracted from, and in a Potential also rescaled."""
+    for op, covariate in _operands(part, at.starts.keys(), at):
+        infinite = np.isinf(values := at(covariate)).any()
+        may_be_limit = isinstance(op, ps.Add) or part.dist is None
+        if infinite and not (may_be_limit and np.isfinite(at(part.terms)).all()):
+            raise _not_finite(part, covariate, values)
+
+
+def check_centred(part: OutcomeTerms, redundant: Collection[Variable], at: StartingPoint) -> None:
+    """Refuse a covariate that is all but constant, if its coefficient has been found redundant."""
+    for op, covariate in _operands(part, redundant, at):
+        if isinstance(op, ps.Add) or (values := at(covariate).astype(float)).size < 2:
+            continue
+        rows = int(np.argmax(values.shape))
+        share = np.ptp(values, axis=rows) / np.abs(values).max(axis=rows)
+        if ((share > _UNCENTRED[0]) & (share < _UNCENTRED[1])).any():
+            raise FitError(
+                f"{_describe(part, covariate)} varies so little beside its size, as a timestamp "
+                "may, that rounding error hides its effect. Centre and scale it; or round it, if "
+                "it is meant to be constant."
+            )
+
+
+def _operands(
+    part: OutcomeTerms, variables: Collection[Variable], at: StartingPoint
+) -> Iterator[tuple[object, Variable]]:
+    """The fixed arrays that meet some variables in a sum or a product, each with that operation."""
     arguments = _covariates(part)
-    varying = dependents(arguments, at.starts.keys())
+    own, varying = (dependents(arguments, x) for x in (variables, at.starts.keys()))
     for variable in ancestors(arguments):
-        if variable in varying and isinstance(
-            op := op_of(variable), ps.Add | ps.Mul | Dot | Blockwise
-        ):
-            for covariate in (x for x in variable.owner.inputs if x not in varying):
-                infinite = np.isinf(values := at(covariate)).any()
-                may_be_limit = isinstance(op, ps.Add) or part.dist is None
-                if infinite and not (may_be_limit and np.isfinite(at(part.terms)).all()):
-                    raise _not_finite(part, covariate, values)
+        if variable in own and isinstance(op := op_of(variable), ps.Add | ps.Mul | Dot | Blockwise):
+            yield from ((op, x) for x in variable.owner.inputs if x not in varying)
 
 
 def check_precision(likelihood: Likelihood, variables: list[Variable]) -> None:
@@ -131,13 +147,17 @@ def _is_float_array(variable: Variable) -> bool:
     return is_array and variable.data.size > 1 and variable.data.dtype.kind == "f"
 
 
+def _describe(part: OutcomeTerms, covariate: Variable) -> str:
+    named = [v.name for v in sources([covariate]) if isinstance(v, Constant) and v.name and v.ndim]
+    names = f" ({', '.join(map(repr, sorted(named)))})" if named else ""
+    return f"A covariate of {part.outcome.name!r}{names}"
+
+
 def _not_finite(
     part: OutcomeTerms, covariate: Variable, values: np.ndarray
 ) -> UnsupportedModelError:
-    named = [v.name for v in sources([covariate]) if isinstance(v, Constant) and v.name and v.ndim]
-    names = f" ({', '.join(map(repr, sorted(named)))})" if named else ""
     where = tuple(np.argwhere(~np.isfinite(np.squeeze(values)))[:1].ravel().tolist())
     return UnsupportedModelError(
-        f"A covariate of {part.outcome.name!r}{names} is NaN or infinite at position {where}. Drop "
-        "the rows that are not finite from every candidate, or impute them first."
+        f"{_describe(part, covariate)} is NaN or infinite at position {where}. Drop the rows that "
+        "are not finite from every candidate, or impute them first."
     )

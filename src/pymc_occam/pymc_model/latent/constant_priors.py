@@ -23,6 +23,7 @@ from pymc_occam.graph.numeric.program import Program
 from pymc_occam.graph.traversal import sources
 from pymc_occam.notes import ModelNote
 from pymc_occam.optimize.optimum import Optimum
+from pymc_occam.pymc_model.checks import check_centred
 from pymc_occam.pymc_model.latent.find import ask, is_improper
 from pymc_occam.pymc_model.latent.probe import (
     MANY,
@@ -96,6 +97,11 @@ class Reading:
         return _RowProbe(parts, Probe(graph, graph.outputs))
 
     def review(self, likelihood: Likelihood, optimum: Optimum) -> Optimum:
+        labels = np.compress(optimum.identification.null.any(axis=0), likelihood.space.labels)
+        names = {label.partition("[")[0] for label in labels}
+        if redundant := [v.value for v in self.snapshot.free if v.name in names]:
+            for part in score_outcomes(self.snapshot, self.potentials, self.at)[0]:
+                check_centred(part, redundant, self.at)
         return _check_after_fit(self, likelihood, optimum)
 
     def refusal(self, variable: FreeVariable, lost: float) -> UnsupportedModelError:
