@@ -189,6 +189,16 @@ def test_mean_field_draws_are_caught_and_exact_ones_are_not():
         assert oc.compare({"m": given}, penalty="loo").table["status"].item() == status
 
 
+def test_draws_are_checked_under_a_soft_potential():
+    with pm.Model() as model:
+        pm.Potential("prior", -((mu := pm.Flat("mu")) ** 2) / 2)
+        pm.Normal("y", mu, 1, observed=Y)
+    for shift, status in [(0.0, "ok"), (0.5, "unreliable")]:
+        mu = np.random.default_rng(1).normal(Y.sum() / 31 + shift, 31**-0.5, (4, 1000))
+        given = oc.Candidate(model, idata=from_dict({"posterior": {"mu": mu}}))
+        assert oc.compare({"m": given}, penalty="loo").table["status"].item() == status
+
+
 def test_true_draws_of_a_change_point_pass():
     time = np.arange(30.0)
     with pm.Model() as model:
@@ -229,7 +239,10 @@ def test_a_row_that_alone_makes_the_posterior_proper(model):
 def test_an_improper_posterior_gives_no_winner():
     with pm.Model() as robust:
         pm.StudentT("y", nu=pm.HalfFlat("nu"), mu=0.4, sigma=1, observed=Y)
-    for model in (flat_logistic([0, 0, 0, 1, 1, 1]), robust):
+    with pm.Model() as heavy:
+        y = np.random.default_rng(0).standard_t(3, 150)
+        pm.StudentT("y", nu=pm.HalfFlat("nu"), mu=0, sigma=pm.HalfNormal("s"), observed=y)
+    for model in (flat_logistic([0, 0, 0, 1, 1, 1]), robust, heavy):
         result = oc.compare({"m": model}, penalty="loo", random_seed=1)
         assert result.best is None
         assert "it is improper" in " ".join(result.notes)

@@ -289,7 +289,7 @@ def _stein_fault(own: Approximation) -> str:
     tested on the rest.
     """
     density, draws, space = own.density, own.draws, own.likelihood.space
-    jumps = own.is_limited or space.breakpoints or space.choices
+    jumps = own.likelihood.constraints or space.breakpoints or space.choices
     if jumps or not density.terms.has_gradient:
         return ""
     step = 1 + len(draws.u) // int(np.clip(_STEIN_WORK / density.cost, *_STEIN_DRAWS) + 1)

@@ -29,6 +29,9 @@ def is_improper(density: PosteriorDensity, flat: np.ndarray, u: np.ndarray) -> b
     widened = centre + scales + 0.1 * np.exp(_FAR_OUT) * spread * line
     points = np.vstack([centre + scales, centre - scales])
     heights = [density(np.vstack([centre, points]))]
+    # However low it is there, a density that is rising again has no finite total.
+    if (heights[0][1:] > density(centre + 0.9 * (points - centre))).any():
+        return True
     if line.any():
         slopes = np.nan_to_num(density.slope(u + (top - centre) * line)[1] * spread)[:, line]
         rays = np.zeros((line.sum() + 3, len(flat)))
