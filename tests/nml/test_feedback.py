@@ -55,7 +55,17 @@ def test_a_learning_rule_against_a_grid():
     assert oc.complexity(learner).value == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("recode", [lambda y: y, lambda y: 2.0 * y - 1])
+RECODINGS = {
+    "itself": lambda y: y,
+    "signs": lambda y: 2.0 * y - 1,
+    "running sum": np.cumsum,
+    "running mean": lambda y: np.cumsum(y) / np.arange(1, len(y) + 1) - 0.5,
+    "forgetting": lambda y: np.convolve(y, 0.7 ** np.arange(len(y)))[: len(y)],
+    "window": lambda y: np.convolve(y, np.ones(5) / 5)[: len(y)],
+}
+
+
+@pytest.mark.parametrize("recode", RECODINGS.values(), ids=RECODINGS)
 def test_an_array_that_repeats_the_outcome_is_refused_with_the_remedy(recode):
     y = RNG(2).integers(2, size=60)
     model = built(lambda: pm.Bernoulli("y", logit_p=Normal("b") * recode(y[:-1]), observed=y[1:]))

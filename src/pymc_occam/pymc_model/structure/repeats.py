@@ -1,11 +1,12 @@
 """Finds an array of constants that is really an earlier outcome, such as a column of lags.
 
-The array must rise and fall with the outcome for longer than chance would explain, and the element
-that mirrors a row must move later rows, but not that one.
+The array must rise and fall with the outcome, or be a running summary of it, for longer than chance
+would explain. And the element that mirrors a row must move later rows, but not that one.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from pytensor.graph import Constant, Variable
@@ -28,6 +29,8 @@ _LEAST_SURPRISE = 8.0
 _SHORTEST_BLOCK = 10
 # An outcome with so few values may have been turned into a dummy for each.
 _MOST_DUMMIES = 6
+# A running summary is tested over between so many steps, against windows up to the last number.
+_SUMMARY_STEPS, _WIDEST_WINDOW = (12, 24), 30
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def _matches(array: np.ndarray, outcome: Outcome) -> Iterator[tuple[int, int, in
                 continue
             elements = elements[:_MOST_STEPS].reshape(-1, lines, elements[0].size // lines)
             own = entries[:_MOST_STEPS].reshape(-1, lines, 1)
-            shifts = _best_shifts(array.ravel()[elements].astype(float), y.ravel()[own], steps)
+            x, series = array.ravel()[elements].astype(float), y.ravel()[own]
+            shifts = _summary_shifts(x[:, 0], series[:, 0, 0]) | _best_shifts(x, series, steps)
             for column, shift in shifts.items():
                 step = max(-shift, 0) + 1
                 yield axis, own[step, 0, 0], elements[step + shift, 0, column]
@@ -102,6 +106,26 @@ def _best_shifts(x: np.ndarray, y: np.ndarray, steps: int) -> dict[int, int]:
                     if excused and _surprise(signs) > _LEAST_SURPRISE + np.log(columns):
                         recoded.setdefault(int(column), shift)
     return recoded | exact
+
+
+def _summary_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
+    """By column of x, a d for which x[t + d] is a sum or a mean of y up to t.
+
+    For a running or an exponentially weighted one, y[t] is then linear in x, its step and the
+    step times t. For one over a window, the same holds of y[t] less the value that drops out.
+    """
+    found: dict[int, int] = {}
+    for shift, window in product(_SHIFTS[:3], range(_WIDEST_WINDOW + 1)):
+        t = np.arange(window + 2, min(len(y), len(x) - shift))[: _SUMMARY_STEPS[1]]
+        target = y[t] - (window > 0) * y[t - window]
+        if len(t) < _SUMMARY_STEPS[0] or _surprise(np.sign(np.diff(y[t]))) < _LEAST_SURPRISE:
+            continue
+        level, step = x[t + shift].T, (x[t + shift] - x[t + shift - 1]).T
+        design = np.nan_to_num(np.stack([level**0, level, step, step * t], axis=-1))
+        residual = target - np.matvec(design, np.linalg.pinv(design) @ target)
+        exact = np.abs(residual).max(axis=1) < 1e-8 * np.ptp(target)
+        found = dict.fromkeys(np.flatnonzero(exact).tolist(), shift) | found
+    return found
 
 
 def _surprise(signs: np.ndarray) -> float:
