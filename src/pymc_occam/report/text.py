@@ -65,6 +65,8 @@ def _decision(ranking: Ranking) -> str:
     table, best = ranking.table, ranking.best
     if failed := ranking.unconverged:
         return f"No model is called best: the posterior of {failed[0]} failed its diagnostics."
+    if unchecked := ranking.scores.unchecked:
+        return f"No model is called best: the score of {unchecked[0]} may lack a constant."
     if (rival := ranking.within_error) is not None:
         return (
             f"No model is called best: {table.index[0]} leads {rival} by no more than the "

@@ -82,9 +82,9 @@ class Ranking:
 
     @property
     def best(self) -> str | None:
-        """None if a fit failed, every utility is -inf, or the scores are too rough to tell."""
+        """None if a fit failed, every utility is -inf, or the scores are too uncertain to tell."""
         decided = is_decided(self._utility) and self.within_error is None and not self.unconverged
-        return self.scores.names[self._order[0]] if decided else None
+        return self.scores.names[self._order[0]] if decided and not self.scores.unchecked else None
 
     @property
     def unconverged(self) -> list[str]:

@@ -126,6 +126,14 @@ class LogScores:
     def has_few_units(self) -> bool:
         return self.effective_units + self.concentration < FEWEST_UNITS
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The models that may lack a constant which a rival is known to have."""
+        names = [
+            x for x, own in zip(self.names, self.status, strict=True) if own == Status.UNRELIABLE
+        ]
+        return names if len(names) < len(self.names) and not self.has_uncertainty else []
+
     def where_comparable(self) -> "LogScores":
         """The scores with no probabilities, if it is not known that all are on one measure."""
         doubts = (ModelNote.UNCHECKED, PosteriorNote.PILED)
