@@ -356,7 +356,14 @@ def penalty_of(
     with naming(name):
         if isinstance(penalty, ModelPenalty):
             return penalty.of_model(name, fitted, runner)
-        return penalty.of_fit(name, fitted.fits[name], fitted.n)
+        fit = fitted.fits[name]
+        total = fitted.n == 1 and fit.likelihood.observed.outcomes[0].family == "Potential"
+        if total and penalty.name == "bic":
+            raise UnsupportedModelError(
+                "BIC needs the number of observations, which a Potential of one number does not "
+                "show. Give it as Candidate(model, n=...)."
+            )
+        return penalty.of_fit(name, fit, fitted.n)
 
 
 def compute_penalties(
