@@ -219,11 +219,13 @@ def _log_barrier(
             break
         weaker = replace(settings, tolerance=1e-2 * barrier, verify=barrier == _BARRIERS[0])
         _climb(replace(objective, barrier=barrier), members, found, basis, weaker)
+        if not values:  # A start that could not be brought inside has no value.
+            feasible = np.isfinite(found.value[members])
         basis = found.basis[members]
         values.append(objective.value(objective.to_free(found.theta[members]), members))
         distances.append(constraints.slack(found.theta[members], data))
         on_path |= found.converged[members]
-    found.value[members] = values[-1]
+    found.value[members] = np.where(feasible, values[-1], -np.inf)
     # The last barriers press closer to a constraint than rounding allows, so the path decides.
     found.converged[members] = on_path & (np.abs(values[-1] - values[-2]) < 1e-2)
     found.constrained[members] = (distances[-1] < _ACTIVE_SHRINKAGE * distances[1]).any(axis=1)

@@ -121,8 +121,15 @@ def find_optimum(
         if limit := _at_largest_shape(likelihood, start):
             return limit
         raise
-    doubtful = _largest_shape(likelihood, optimum.theta) > _LARGEST_SHAPE / 100
-    return (doubtful and _at_largest_shape(likelihood, start)) or optimum
+    shape = _largest_shape(likelihood, optimum.theta)
+    if shape > _LARGEST_SHAPE / 100 and (limit := _at_largest_shape(likelihood, start)):
+        return limit
+    if shape > _LARGEST_SHAPE**2:
+        raise FitError(
+            f"At the best point an argument of log-gamma is {shape:.0e}, where the log-probability "
+            "is all rounding error. Bound the shape parameter, or use PyMC's own distribution."
+        )
+    return optimum
 
 
 def _find(
@@ -192,11 +199,15 @@ def _at_largest_shape(likelihood: Likelihood, start: np.ndarray) -> Optimum | No
         return None
     if _largest_shape(likelihood, optimum.theta) < _LARGEST_SHAPE / 10:
         return replace(optimum, likelihood=likelihood)
-    nearer = maximise(tighter, optimum.theta[None], tighter.counts())
+    # The optimum breaks the tighter cap, and the step back inside it can go astray.
+    both = maximise(tighter, np.stack([optimum.theta, start]), tighter.counts())
+    nearer = both[[int(np.argmax(both.value))]]
     gap = (likelihood.log_likelihood(optimum.theta[None]) - nearer.value)[0] / 9
     if not gap < 1e-5 * likelihood.observed.n:
         return None
-    growing = ~np.isclose(nearer.theta[0], optimum.theta, rtol=0.01, atol=0.01)
+    growing = ~np.isclose(
+        nearer.theta[0], optimum.theta, 0.01, 0.01 * (likelihood.space.lower != 0)
+    )
     note = FitNote.SHAPE_AT_INFINITY(names=likelihood.space.describe(growing), gap=max(gap, 1e-7))
     return replace(optimum, likelihood=likelihood, notes=(note,))
 
