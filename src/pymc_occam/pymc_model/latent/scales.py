@@ -138,7 +138,10 @@ class _ScaleFinder:
 
     def scaling(self) -> Scaling:
         found, size, multiples = Scaling(), self.z.start.size, self.multiples
-        sole = [x for x in self.met if not reaches(self.graph.outputs, self.z, [x])]
+        # A move of one number can undo any change in another, such as a total log-likelihood.
+        telling = [x for x in self.own if size > 1 or len(self.base[x]) > 1]
+        sole = [x for x in telling if x in self.met]
+        sole = [x for x in sole if not reaches(self.graph.outputs, self.z, [x])]
         for groups in groupings(self.z) if self.partners else ():
             labels = dict(zip(self.arrays, self.probe.labels(self.z, groups), strict=True))
             narrow = {array: own for array, own in labels.items() if own is not None}
@@ -147,7 +150,9 @@ class _ScaleFinder:
                 continue
             frontier, slopes = self._frontier(narrow), self._slopes(self.z, groups.T)
             for partner, effects in self._effects():
-                if self._stretches(frontier, narrow, slopes, effects):
+                if set(frontier) & set(telling) and self._stretches(
+                    frontier, narrow, slopes, effects
+                ):
                     found.redundant.add(partner)
                 for array in (x for x in dict.fromkeys(multiples + sole) if partner in self.met[x]):
                     # As many values as z has can take any move, as in `sd * (z - z.mean())`.
