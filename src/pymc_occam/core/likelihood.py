@@ -53,6 +53,10 @@ class SearchHints:
         Masks the points at which a mixture component has shrunk onto a few observations.
     jacobians
         From a point to matrices (m, p) whose least rank is the number of parameters identified.
+    pooled
+        A term may be a total over many observations, so that `jacobians` may understate the rank.
+    full_rank
+        Every parameter is known to be identified, so no direction need be damped, however flat.
     log_shapes
         The logarithms of those arguments of log-gamma that move and may cancel to rounding error.
     noise
@@ -71,6 +75,8 @@ class SearchHints:
     structural_starts: PointSampler | None = None
     collapsed: Callable[[np.ndarray], np.ndarray] | None = None
     jacobians: Callable[[np.ndarray, np.random.Generator], list[np.ndarray]] | None = None
+    pooled: bool = False
+    full_rank: bool = False
     log_shapes: Differentiable | None = None
     noise: float = 0.0
     cost: float = 1.0

@@ -47,6 +47,8 @@ _FIRST_SCALE = 100
 _SHARE_OF_NOISE = 1e-2
 # Its curvature is no better than so many times that error, and flatter directions would drift.
 _NOISY_RIDGE = 10
+# A ridge that damps only what is below the resolution of double precision.
+NO_RIDGE = 1e-24
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Ascent:
         count, size = u.shape
         problem = objective.problem
         noise, share = problem.hints.noise, _SHARE_OF_NOISE if problem.terms.has_gradient else 1
+        if problem.hints.full_rank and settings.ridge == AscentSettings.ridge:
+            settings = replace(settings, ridge=NO_RIDGE)
         self.settings = replace(
             settings,
             tolerance=max(settings.tolerance, share * noise),

@@ -12,7 +12,7 @@ from pymc_occam.core.numerics import IN_CACHE, chunk_size
 from pymc_occam.errors import FitError
 from pymc_occam.optimize import starts
 from pymc_occam.optimize.bfgs import AscentSettings
-from pymc_occam.optimize.curvature import roughness
+from pymc_occam.optimize.curvature import error_inflation, roughness
 from pymc_occam.optimize.identification import identify
 from pymc_occam.optimize.maximise import Maxima
 from pymc_occam.optimize.multistart import (
@@ -47,6 +47,8 @@ _SCREENING, _LATER_SCREENING = 2, 32
 _PATIENCE = 2
 # Fits to subsets take a row for each coordinate, and cost too much beyond so many.
 _MOST_SUBSAMPLED = 30
+# An inflation of a standard error at which the ascents' usual ridge begins to slow them.
+_DAMPED = 3e5
 # A scan is repeated from the best point while it gains, at most so often.
 _MOST_SWEEPS = 10
 # An unconfirmed search goes on while the next start is this likely to find a new maximum.
@@ -105,6 +107,12 @@ def search(
     fit.climb(starts.from_choices(space, start), first, basis)
     own = len(fit.heights)
     fit.measure_noise()
+    if explore and not fit.sparing and error_inflation(fit.best.basis[0]).max() > _DAMPED:
+        # Damped ascents stop all along a narrow valley, and each would pass for a new maximum.
+        full_rank = not identify(likelihood, fit.best, rng).null.size
+        likelihood = fit.problem = copy.copy(likelihood)
+        likelihood.hints = replace(likelihood.hints, full_rank=full_rank)
+        fit.extend(fit.leaders, patient)
     for index in space.breakpoints:
         fit.climb(starts.from_breakpoints(likelihood, fit.best.theta[0], index), patient)
     if explore:

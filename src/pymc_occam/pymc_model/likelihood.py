@@ -114,6 +114,7 @@ class GraphLikelihood(Likelihood):
             structural_starts=self._clustered_starts if clusterable else None,
             collapsed=self._collapsed,
             jacobians=self._jacobians,
+            pooled=any(part.may_be_total for part in scored),
             log_shapes=self.function(pt.log(flatten(shapes).astype("float64"))) if shapes else None,
             cost=self.terms.cost,
             black_box=self.terms.has_black_box,
