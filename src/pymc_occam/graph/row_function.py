@@ -116,7 +116,7 @@ class RowFunction:
                 dict.fromkeys(self.inputs, example), [self.terms], self._fixed | known
             )
             if np.allclose(self._run(program, values, shape), expected, 1e-9, 1e-9, True):
-                return lambda values: self._run(program, values, shape)
+                return lambda values: self._run(program, values, shape, strict=True)
         except (ValueError, IndexError, AssertionError) as error:
             _log.debug("The graph cannot be cut down to some rows: %s", error)
         return None
