@@ -208,9 +208,9 @@ def test_random_effects_are_reweighted_group_by_group():
     assert same_law(drawn(model, "mu", draws=1000), weights @ y.reshape(20, 3).mean(axis=1))
 
 
-@pytest.mark.parametrize("rows", [8, 20])
-def test_refits_reach_the_maxima_that_only_rare_weights_create(rows):
-    rng = np.random.default_rng(1)
+@pytest.mark.parametrize(("rows", "seed"), [(8, 1), (20, 1), (8, 2)])
+def test_refits_reach_the_maxima_that_only_rare_weights_create(rows, seed):
+    rng = np.random.default_rng(seed)
     y, x = rng.standard_cauchy(rows), rng.normal(size=rows)
     with pm.Model() as model:
         pm.StudentT("y", 2, pm.Normal("slope", 0, 3) * x, sigma=0.3, observed=y + x)
@@ -218,4 +218,4 @@ def test_refits_reach_the_maxima_that_only_rare_weights_create(rows):
     weights = rng.exponential(size=(1000, rows))
     highest = (weights @ stats.t.logpdf(y + x, 2, grid[:, None] * x, 0.3).T).max(axis=1)
     found = Refitter.of(oc.fit(model).optimum)(weights).value
-    assert np.mean(found < highest - 0.01) < 0.005
+    assert (found > highest - 0.01).all()

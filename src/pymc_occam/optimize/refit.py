@@ -29,7 +29,7 @@ _FAR = 1e6
 # For each pilot, the most draws of weights, and the most elements for one pass of all its ascents.
 _PILOTS = ((24, 40_000), *[(256, 100_000)] * 3)
 # Its starts under each draw. One comes from the weights raised to the second number.
-_PILOT_STARTS, _SHARPNESS = 4, 4
+_OWN_STARTS, _SHARPNESS = 4, 4
 # Refits have missed a maximum that is higher by this many nats. So many are added at once, as they
 # may be the same; and so many in all.
 _MISSED, _AT_ONCE, _MOST_HIDDEN = 0.01, 2, 24
@@ -56,12 +56,15 @@ class Refitter:
         Further starts, all of which are tried.
     rivals
         Other maxima of the fit, which are tried where they are within reach of the best.
+    rugged
+        Weights have been seen to create maxima, so each refit makes a search of its own too.
     """
 
     optimum: Optimum
     fresh: np.ndarray
     rivals: np.ndarray
     settings: AscentSettings = _CAREFUL
+    rugged: bool = False
 
     @classmethod
     def of(cls, optimum: Optimum, *, new_data: bool = False) -> "Refitter":
@@ -86,7 +89,7 @@ class Refitter:
         """
         likelihood, rng, refitter = self.optimum.likelihood, np.random.default_rng(1), self
         for pilot, (most, work) in enumerate(_PILOTS):
-            draws = min(work // (likelihood.work * _PILOT_STARTS), most)
+            draws = min(work // (likelihood.work * _OWN_STARTS), most)
             if not draws or likelihood.hints.noise:
                 break
             search = _pilot(self.optimum, draws, rng)
@@ -103,7 +106,7 @@ class Refitter:
             lower = search.ends.converged & (search.heights < search.top[search.members] - _MISSED)
             if len(refitter.rivals) == before and (pilot or not lower.any()):
                 break
-        return refitter
+        return replace(refitter, rugged=len(refitter.rivals) > len(self.rivals))
 
     @property
     def is_regular(self) -> bool:
@@ -156,6 +159,8 @@ class Refitter:
             reach = 5 + optimum.k + 3 * np.where(np.isnan(gain), np.inf, gain)
             for rival in self.rivals:
                 search.climb(at(rival, everyone[~(height(rival) + reach < search.top)]))
+        if self.rugged and data is None:
+            search.climb(_own_starts(optimum, weights, np.random.default_rng(2)))
         best = self._best(search)
         for point in (optimum.theta, likelihood.space.start):
             if not best.converged.all():
@@ -174,25 +179,33 @@ class Refitter:
 
 
 def _pilot(optimum: Optimum, draws: int, rng: np.random.Generator) -> Multistart:
-    """Searches from several starts under each of some overdispersed draws of weights."""
-    likelihood, theta = optimum.likelihood, optimum.theta
-    counts, spikes = likelihood.counts(), SpikeTest.for_refits(likelihood, theta)
-    weights = rng.gamma(np.repeat(counts, draws, axis=0) / _DISPERSION, _DISPERSION)
-    fitted = maximise(likelihood, theta[None], counts, settings=_ROUGH)
-    # A fit to the heaviest rows reaches a maximum that they make, however far off it is.
+    """Searches under each of some overdispersed draws of weights."""
+    likelihood = optimum.likelihood
+    spikes = SpikeTest.for_refits(likelihood, optimum.theta)
+    weights = rng.gamma(np.repeat(likelihood.counts(), draws, axis=0) / _DISPERSION, _DISPERSION)
+    search = Multistart(likelihood, weights, None, _ROUGH, _ROUGH.passes, spikes)
+    search.climb(_own_starts(optimum, weights, rng))
+    return search
+
+
+def _own_starts(optimum: Optimum, weights: np.ndarray, rng: np.random.Generator) -> Starts:
+    """For each row of weights: a draw of the priors, two points near the fit, and one more.
+
+    That is the fit to its heaviest terms, which reaches a maximum that they make, however far off.
+    """
+    likelihood, theta, counts = optimum.likelihood, optimum.theta, optimum.likelihood.counts()
     heavy = counts * (weights / np.where(counts > 0, counts, 1)) ** _SHARPNESS
     heavy *= counts.sum() / heavy.sum(axis=1, keepdims=True)
+    fitted, count = maximise(likelihood, theta[None], counts, settings=_ROUGH), len(weights)
     points = np.vstack(
         [
-            likelihood.prior_draws(draws, rng),
-            scatter(likelihood, fitted, np.repeat([1.0, 3.0], draws), rng),
-            maximise(likelihood, np.tile(theta, (draws, 1)), heavy, settings=_ROUGH).theta,
+            likelihood.prior_draws(count, rng),
+            scatter(likelihood, fitted, np.repeat([1.0, 3.0], count), rng),
+            maximise(likelihood, np.tile(theta, (count, 1)), heavy, settings=_ROUGH).theta,
         ]
     )
-    search = Multistart(likelihood, weights, None, _ROUGH, _ROUGH.passes, spikes)
-    members = np.tile(search.everyone, _PILOT_STARTS)
-    search.climb(Starts(np.where(likelihood.space.continuous, points, theta), members))
-    return search
+    members = np.tile(np.arange(count), _OWN_STARTS)
+    return Starts(np.where(likelihood.space.continuous, points, theta), members)
 
 
 def _other_maxima(optimum: Optimum) -> np.ndarray:
