@@ -171,10 +171,62 @@ def test_no_wider_prior_is_advised_on_a_natural_edge(declare):
     assert "widen" not in " ".join(fit.notes)
 
 
-def test_the_period_of_a_remainder_is_found():
-    t = np.arange(80)
-    y = t % 9.3 / 9.3 + np.random.default_rng(0).normal(0, 0.2, 80)
-    with pm.Model() as model:
-        period = pm.Uniform("period", 3, 40)
-        pm.Normal("y", pm.Normal("height") * (t % period) / period, 0.2, observed=y)
-    assert oc.fit(model).estimate["period"] == pytest.approx(9.3, abs=0.05)
+@pytest.mark.parametrize(
+    "remainder",
+    [lambda t, p: t % p / p, lambda t, p: t / p - pt.floor(t / p), lambda t, p: t / p - t // p],
+)
+def test_the_period_of_a_remainder_is_found(remainder):
+    t = np.arange(60)
+    y = t % 9.3 / 9.3 + np.random.default_rng(0).normal(0, 0.2, 60)
+    fit = oc.fit(built(lambda: N("y", remainder(t, pm.Uniform("period", 3, 40)), 0.2, observed=y)))
+    assert fit.estimate["period"] == pytest.approx(9.3, abs=0.05)
+    assert fit.log_likelihood >= stats.norm(t % 9.3 / 9.3, 0.2).logpdf(y).sum()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_timestamp_is_not_taken_for_a_constant(grouped):
+    t = np.arange(40)
+    y = np.random.default_rng(0).normal(t / 10)
+
+    def fit(x):
+        with pm.Model():
+            effects = N("u", 0, H("tau"), shape=8)[t % 8] if grouped else 0
+            N("y", N("a") + N("b") * x + effects, H("s"), observed=y)
+            return oc.fit()
+
+    with pytest.raises(oc.FitError, match="Centre and scale"):
+        fit(1.7e18 + 1e3 * t)
+    # These are constant, the second but for its own rounding.
+    for x in (np.full(40, 1.7e18), (t + 1) * (0.1 / (t + 1))):
+        assert fit(x).k == 2 + grouped
+
+
+def test_an_uncentred_covariate_does_not_stall_a_search():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 50)
+    y = x + rng.standard_t(3, 50)
+    centred, far = (
+        oc.fit(built(lambda z=z: pm.StudentT("y", 3, N("a") + N("b") * z, observed=y)))
+        for z in (x, x + 1e9)
+    )
+    assert far.status == "ok"
+    assert far.log_likelihood == pytest.approx(centred.log_likelihood, abs=1e-4)
+
+
+def test_a_rounded_number_of_trials_is_refused():
+    with pm.Model():
+        trials = pt.round(pm.Uniform("trials", 60, 200)).astype("int64")
+        pm.Binomial("y", trials, pm.Uniform("p"), observed=[45, 50, 52, 56, 48])
+        with pytest.raises(oc.UnsupportedModelError, match="'trials' only in steps"):
+            oc.fit()
+
+
+@pytest.mark.parametrize("scale", [1, 1e4, 1e9])
+def test_a_variance_of_zero_has_no_standard_error(scale):
+    y = np.random.default_rng(0).normal(size=(5, 8))
+    with pm.Model():
+        effects = N("u", 0, H("tau"), shape=8)
+        N("y", N("a") + effects, H("s"), observed=scale * (y - 0.8 * y.mean(axis=0)))
+        summary = oc.fit().summary()
+    np.testing.assert_array_equal(summary.loc["tau"], [0, np.nan])
+    assert summary.loc["a", "se"] == pytest.approx(summary.loc["s", "estimate"] / 40**0.5, rel=1e-3)

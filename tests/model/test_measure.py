@@ -168,6 +168,14 @@ def learning(as_potential):
     return build
 
 
+def ordered_probit():
+    cuts, eta, y = pt.constant([-np.inf, -0.5, 0.5, np.inf]), N("b") * X, COUNTS % 3
+    upper, lower = (pm.math.invprobit(cuts[i] - eta) for i in (y + 1, y))
+    pm.Potential("y", pt.log(upper - lower))
+
+
+TABLE, SCORES = stats.binom(13, 0.4).pmf(range(14)), np.arange(60) % 12
+
 SAME = {
     "a missing constant in a loop": (
         custom(smoothing(normal), REAL, share, H),
@@ -218,6 +226,27 @@ SAME = {
             observed=COUNTS % 3,
             dtype="int64",
             signature="(k)->()",
+        ),
+    ),
+    "a longer table, with an unseen outcome": (
+        lambda: pm.Categorical("y", TABLE * (p := share("p")) + (1 - p) / 14, observed=SCORES),
+        lambda: pm.CustomDist(
+            "y",
+            TABLE * (p := share("p")) + (1 - p) / 14,
+            logp=lambda y, p: pt.log(p.ravel()[y]),
+            observed=SCORES,
+            dtype="int64",
+            signature="(k)->()",
+        ),
+    ),
+    "cutpoints picked by y and y + 1": (
+        lambda: pm.OrderedProbit("y", N("b") * X, np.array([-0.5, 0.5]), observed=COUNTS % 3),
+        ordered_probit,
+    ),
+    "vectors in a Potential": (
+        lambda: pm.MvNormal("y", N("m", shape=3), H("s") * np.eye(3), observed=REAL.reshape(-1, 3)),
+        lambda: pm.Potential(
+            "y", pm.logp(pm.MvNormal.dist(N("m", shape=3), H("s") * np.eye(3)), REAL.reshape(-1, 3))
         ),
     ),
     "truncation with no check": (
@@ -412,7 +441,51 @@ def test_what_cannot_be_checked_gets_no_probability(build, penalty):
     assert "could not be checked" in str(result)
     assert result.table["p_best"].isna().all()
     assert result.table["status"]["doubtful"] == "unreliable"
+    if penalty == "aic":
+        assert result.best is None
+        assert oc.from_datatree(result.to_datatree()).best is None
     assert compare(normalised=True).table["p_best"].notna().all()
+
+
+def total(y, m, s):
+    """The Normal log-likelihood as a textbook has it: one number, and no sum of rows."""
+    return -len(y) / 2 * pt.log(2 * np.pi * s**2) - ((y - m) ** 2).sum() / s**2 / 2
+
+
+TOTALS = {
+    "inside": (lambda: N("a") + N("b") * X, 3),
+    "on a bound": (lambda: N("a") + N("b") * X - H("c") * REAL**3, 4),
+    "a spare intercept": (lambda: N("a") + N("b") * X + N("c"), 3),
+}
+
+
+@pytest.mark.parametrize("case", TOTALS)
+def test_a_total_has_the_parameters_of_its_rows(case):
+    (mean, k), y = TOTALS[case], 1e-3 * REAL
+    fit = oc.fit(model(lambda: pm.Potential("y", total(y, mean(), H("s")))))
+    line = stats.linregress(X, y)
+    residuals = y - line.intercept - line.slope * X
+    assert (fit.k, fit.n) == (k, 60)
+    assert fit.log_likelihood == pytest.approx(
+        stats.norm(0, residuals.std()).logpdf(residuals).sum()
+    )
+
+
+def test_a_total_with_a_corner_keeps_its_parameters():
+    fit = oc.fit(model(custom(lambda y, m, s: (-abs(y - m) / s - pt.log(s)).sum(), REAL)))
+    expected = stats.laplace(*stats.laplace.fit(REAL)).logpdf(REAL).sum()
+    assert (fit.k, fit.log_likelihood) == (2, pytest.approx(expected))
+
+
+def test_bic_asks_for_the_size_of_a_total():
+    def poisson_process():
+        rate = H("rate")
+        pm.Potential("y", 60 * pt.log(rate) - 2 * rate)
+
+    with pytest.raises(oc.UnsupportedModelError, match="n=..."):
+        oc.compare({"a": model(poisson_process)}, penalty="bic")
+    result = oc.compare({"a": model(poisson_process, n=60)}, penalty="bic")
+    assert result.table["utility"]["a"] == pytest.approx(60 * np.log(30) - 60 - np.log(60) / 2)
 
 
 def lognormal_survival(t):

@@ -203,6 +203,13 @@ def test_a_trace_of_something_else_leaves_its_cells_empty(y, normal_trace):
     assert all(words in table.reasons.loc[words, "loo"] for words in cases)
 
 
+def test_every_model_that_cannot_be_read_is_named(coins):
+    with pm.Model() as empty:
+        pm.Normal("mu")
+    with pytest.raises(oc.UnsupportedModelError, match=r"(?s)'first'.*'second'"):
+        oc.criteria({"first": empty, **coins, "second": empty})
+
+
 def test_a_column_can_be_added(coins):
     table = oc.criteria(coins, penalties="aic")
     table.insert(0, "decision", pd.Series({"biased": -2.0, "fair": -1.0}))

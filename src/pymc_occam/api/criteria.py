@@ -78,6 +78,8 @@ def criteria(
 
     Raises
     ------
+    UnsupportedModelError
+        If a model cannot be read. It names every such model.
     IncomparableError
         If the candidates' scores are not on one scale.
 

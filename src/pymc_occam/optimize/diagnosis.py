@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import EPS
-from pymc_occam.optimize.bfgs import AscentSettings
+from pymc_occam.optimize.bfgs import NO_RIDGE, AscentSettings
 from pymc_occam.optimize.curvature import error_inflation
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
@@ -54,7 +54,7 @@ _NEGLIGIBLE_GAIN = 1e-4
 # number. Below the second, the curvature is known well enough to prove full rank.
 COLLINEAR, _WELL_CONDITIONED = 10.0, 100.0
 # Once redundant coordinates are held, no direction needs damping.
-POLISHING = AscentSettings(ridge=1e-24)
+POLISHING = AscentSettings(ridge=NO_RIDGE)
 
 
 class Diagnosis(NamedTuple):
@@ -144,6 +144,7 @@ def _bounds(
     # A redundant coordinate is level everywhere: it is on a bound only if it was driven there.
     driven = np.abs(theta - nearest) < _AT_THE_BOUND * np.abs(likelihood.space.start - nearest)
     on_bound &= objective.free | driven
+    driven[list(likelihood.space.variances)] = True
     theta_hat = np.where(on_bound & driven, nearest, theta)
     return (
         theta_hat if likelihood.log_likelihood(theta_hat[None])[0] >= floor else theta

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from pymc_occam.core.differentiable import sketch_jacobian
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.optimize.maximise import Maxima
+from pymc_occam.optimize.maximise import Maxima, maximise
+from pymc_occam.optimize.multistart import TIE
 from pymc_occam.optimize.starts import scatter, with_values
 
 # A unit column this near the span of others is dependent: a little above the slopes' own error.
@@ -23,6 +25,12 @@ _NEARLY_LOST = 3 * np.sqrt(_RANK_TOLERANCE)
 # Among exact slopes a true dependence leaves less than the first. Below the second, a column that
 # is independent has too few digits left for an ascent to use.
 _ROUNDED_AWAY = (3e-13, 1e-10)
+# A parameter that cancels exactly leaves a column of rounding error, below this share of the rest.
+_CANCELLED = 1e-14
+# A unit column with a smaller coefficient than this has no part in a dependence.
+_LEAST_PART = 1e-7
+# Values at which a coordinate is tried for steps, and the relative move that crosses none.
+_STEP_PROBES, _WITHIN_A_STEP = 16, 1e-9
 
 
 class Identification(NamedTuple):
@@ -32,67 +40,78 @@ class Identification(NamedTuple):
     ----------
     null
         Rows are directions in the box along which nothing changes at the point `at`.
+    doubtful
+        Mask of the coordinates in a dependence that may be only rounding's.
     """
 
     free: np.ndarray
     null: np.ndarray
     at: np.ndarray
-
-
-class _Rank(NamedTuple):
-    """Independent columns, and a basis of the null space.
-
-    Attributes
-    ----------
-    doubtful
-        Mask of the columns in a dependence that may be only rounding's.
-    """
-
-    pivots: np.ndarray
-    null: np.ndarray
-    doubtful: np.ndarray
+    doubtful: np.ndarray | bool = False
 
 
 def identify(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> Identification:
     """The largest rank of the likelihood's sensitivities over a few points in general position."""
-    space = likelihood.space
-    continuous = np.flatnonzero(space.continuous)
-    threshold = _RANK_TOLERANCE if likelihood.terms.has_gradient else _DIFFERENCED_RANK_TOLERANCE
-    found: Identification | None = None
-    lost, exact = space.continuous, likelihood.terms.has_gradient and not likelihood.hints.noise
+    space, hints, ranks = likelihood.space, likelihood.hints, []
+    assert hints.jacobians is not None
+    exact = likelihood.terms.has_gradient and not hints.noise
     for theta in _general_points(likelihood, best, rng):
-        assert likelihood.hints.jacobians is not None
-        matrices = [m[np.isfinite(m).all(axis=1)] for m in likelihood.hints.jacobians(theta, rng)]
-        ranked = [
-            _pivots(m[:, continuous], theta[continuous], threshold, exact and not i)
-            for i, m in enumerate(matrices)
-            if m.size
+        here = [
+            _rank(likelihood, matrix, theta, exact and not i)
+            for i, matrix in enumerate(hints.jacobians(theta, rng))
+            if np.isfinite(matrix).all(axis=1).any()
         ]
-        if not ranked:
-            continue
-        pivots, null, doubtful = min(ranked, key=lambda rank: len(rank.pivots))
-        # A nonlinear model may be ill-conditioned at one point; a design is so at all.
-        lost = lost.any() & np.isin(np.arange(space.size), continuous[doubtful])
-        if found is None or len(pivots) > found.free.sum():
-            directions = np.zeros((len(null), space.size))
-            directions[:, continuous] = null
-            free = np.isin(np.arange(space.size), continuous[pivots])
-            found = Identification(free, directions, theta)
-        if len(pivots) == len(continuous) and not lost.any():
+        ranks += sorted(here, key=lambda x: x.free.sum())[:1]
+        if here and not (ranks[-1].null.size or np.any(ranks[-1].doubtful)):
             break
-    if found is None:
+    if not ranks:
         raise FitError(
             "The parameters could not be counted, as the likelihood has no finite gradient near "
             "its maximum. Rescale the covariates, or simplify the model."
         )
-    if lost.any():
+    found = max(ranks, key=lambda x: x.free.sum())
+    if hints.pooled and found.null.size and not _regains_top(likelihood, best, found.free, rng):
+        found = _across_points(likelihood, best, rng)
+    # A nonlinear model may be ill-conditioned at one point; a design is so at all.
+    elif all(np.any(x.doubtful) for x in ranks):
         raise FitError(
-            f"The effect of {space.describe(lost)} is so like that of other parameters that "
-            "rounding error hides the difference, as with powers of a date. Centre and scale each "
-            "covariate before forming its powers or products."
+            f"The effect of {space.describe(np.asarray(found.doubtful))} is so like that of other "
+            "parameters that rounding error hides the difference, as with powers of a date. Centre "
+            "and scale each covariate before forming its powers or products."
         )
-    _refuse_steps(likelihood, best, space.continuous & ~found.free, rng)
+    _refuse_steps(likelihood, best, found.null, rng)
     return found
+
+
+def _regains_top(
+    likelihood: Likelihood, best: Maxima, free: np.ndarray, rng: np.random.Generator
+) -> bool:
+    """Whether the free coordinates can make up for moves in all the others."""
+    moved = np.where(free, best.theta, _around(likelihood, best, 2, rng))
+    regained = maximise(likelihood, moved, likelihood.counts(), free=free).value
+    return bool(regained.min() > best.value[0] - TIE - likelihood.hints.noise)
+
+
+def _across_points(
+    likelihood: Likelihood, best: Maxima, rng: np.random.Generator
+) -> Identification:
+    """The rank of gradients at many points, which misses only a redundancy that is not linear."""
+    points = _around(likelihood, best, likelihood.space.size + 8, rng)
+    points = np.vstack([best.theta, points[np.isfinite(likelihood.log_likelihood(points))]])
+    used = likelihood.observed.counts > 0
+    gradients = sketch_jacobian(likelihood.terms, points, likelihood.width, rng, used)
+    # The steepest points must not drown the others.
+    sizes = np.abs(gradients) / np.nanmedian(np.abs(gradients), axis=0)
+    gradients /= np.nan_to_num(sizes, posinf=0).max(axis=1, keepdims=True)
+    return _rank(likelihood, gradients, points[-1], exact=False)
+
+
+def _around(
+    likelihood: Likelihood, best: Maxima, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """So many points on the data's scale; and on the priors', as a corner has no scale."""
+    drawn = np.where(likelihood.space.continuous, likelihood.prior_draws(count, rng), best.theta)
+    return np.vstack([scatter(likelihood, best, np.ones(count), rng), drawn])
 
 
 def _general_points(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> np.ndarray:
@@ -117,40 +136,43 @@ def count_choices(likelihood: Likelihood, theta: np.ndarray) -> int:
     return count
 
 
-def _pivots(matrix: np.ndarray, theta: np.ndarray, threshold: float, exact: bool) -> _Rank:
-    """The rank by a pivoted QR factorisation, whatever the columns' units."""
+def _rank(
+    likelihood: Likelihood, jacobian: np.ndarray, theta: np.ndarray, exact: bool
+) -> Identification:
+    """By a pivoted QR factorisation, whatever the columns' units."""
+    continuous, size = likelihood.space.continuous, len(theta)
+    matrix = jacobian[np.isfinite(jacobian).all(axis=1)] * continuous
     norms = np.linalg.norm(matrix, axis=0)
-    # A parameter that cancels exactly leaves a column of rounding error, not of zeros.
     effect = norms * np.maximum(np.abs(theta), 1.0)
-    norms = np.where(effect > 1e-14 * min(effect.max(), np.sqrt(matrix.size)), norms, np.inf)
+    norms = np.where(effect > _CANCELLED * min(effect.max(), np.sqrt(matrix.size)), norms, np.inf)
     triangle, order = scipy.linalg.qr(matrix / norms, mode="r", pivoting=True)
-    rank = int(np.sum(np.abs(np.diagonal(triangle)) > threshold))
-    null = np.zeros((len(norms) - rank, len(norms)))
+    distance = np.zeros(size)
+    distance[order[: min(triangle.shape)]] = np.abs(np.diagonal(triangle))
+    tolerance = _RANK_TOLERANCE if likelihood.terms.has_gradient else _DIFFERENCED_RANK_TOLERANCE
+    rank = int(np.sum(free := distance > tolerance))
+    null = np.zeros((size - rank, size))
     null[np.arange(len(null)), order[rank:]] = 1.0
     solved = scipy.linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
-    null[:, order[:rank]] = -np.where(np.abs(solved) > 1e-7, solved, 0.0).T
-    distance = np.zeros(len(norms))
-    distance[order[: min(triangle.shape)]] = np.abs(np.diagonal(triangle))
-    kept = np.isin(np.arange(len(norms)), order[:rank])
+    null[:, order[:rank]] = -np.where(np.abs(solved) > _LEAST_PART, solved, 0.0).T
+    null = null[continuous[order[rank:]]]
     faint = exact & (distance > _ROUNDED_AWAY[0]) & (distance < _ROUNDED_AWAY[1])
-    suspect = faint | (kept & (distance < _NEARLY_LOST))
+    suspect = faint | (free & (distance < _NEARLY_LOST))
     doubtful = faint | null[null[:, suspect].any(axis=1)].any(axis=0)
-    return _Rank(order[:rank], null / np.where(np.isinf(norms), 1.0, norms), doubtful)
+    return Identification(free, null / np.where(np.isinf(norms), 1.0, norms), theta, doubtful)
 
 
 def _refuse_steps(
-    likelihood: Likelihood, best: Maxima, redundant: np.ndarray, rng: np.random.Generator
+    likelihood: Likelihood, best: Maxima, null: np.ndarray, rng: np.random.Generator
 ) -> None:
     """A coordinate with no slope that still matters cannot be climbed."""
-    if likelihood.hints.smooth or not likelihood.terms.has_gradient or not redundant.any():
-        return
-    draws = likelihood.prior_draws(16, rng)
-    weights = rng.standard_normal((1, len(likelihood.observed.counts)))
-    for index in np.flatnonzero(redundant):
-        points = with_values(best.theta[0], int(index), draws[:, index])
-        terms, gradient = likelihood.terms.pullback(points, weights)
+    for index in np.nonzero(null[np.count_nonzero(null, axis=1) == 1])[1]:
+        draws = likelihood.prior_draws(_STEP_PROBES, rng)
+        terms, nudged = (
+            likelihood.terms(with_values(best.theta[0], int(index), draws[:, index] * factor))
+            for factor in (1, 1 + _WITHIN_A_STEP)
+        )
         valid = np.isfinite(terms).all(axis=1)
-        if len(np.unique(terms[valid], axis=0)) > 1 and not gradient[valid, index].any():
+        if len(np.unique(terms[valid], axis=0)) > 1 and (terms == nudged)[valid].all():
             raise UnsupportedModelError(
                 f"The likelihood changes with {likelihood.space.labels[index]!r} only in steps, "
                 "so no slope leads to its maximum. Make it a discrete parameter with a few "

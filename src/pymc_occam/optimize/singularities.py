@@ -170,6 +170,8 @@ def _density_ceiling(likelihood: Likelihood) -> np.ndarray:
     """By term, the log-density of a distribution no wider than its data's rounding error."""
     observed = likelihood.observed
     dense = np.isin(observed.kinds, [Kind.DENSITY, Kind.UNKNOWN])
+    # Data that are not known may be many to a term, as when a Potential is a total.
+    dense &= ~np.isnan(observed.values) | likelihood.hints.mixture
     if not dense.any():
         return np.full(len(observed.counts), np.inf)
     size = np.abs(observed.values)
@@ -190,6 +192,9 @@ def rounding_error(likelihood: Likelihood, theta: np.ndarray, between_ulps: bool
         return np.full(len(theta), likelihood.hints.noise)
     space = likelihood.space
     pattern = np.sin(np.outer(np.arange(4), np.arange(1, space.size + 1))) * space.continuous
+    if not likelihood.hints.smooth:
+        # A change point or a period may be best at a true jump.
+        pattern[:, [*space.breakpoints, *space.locations]] = 0.0
     values = _values(likelihood, theta[:, None] * (1 + 1e-15 * pattern))
     with np.errstate(invalid="ignore"):
         jumps = [np.abs(values[:, 1:] - values[:, :1])]

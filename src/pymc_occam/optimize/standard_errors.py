@@ -52,16 +52,14 @@ def _delta_method(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndar
 
 
 def _propagated(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """The length of each element's slopes along the basis."""
-    steps = _steps(optimum, _STEP)
+    """The length of each element's slopes along the basis, with what is on a bound held there."""
+    steps, held = _steps(optimum, _STEP), optimum.diagnosis.on_bound
     ahead, behind = (
-        optimum.likelihood.natural(optimum.displaced(x), names) for x in (steps, -steps)
+        optimum.likelihood.natural(np.where(held, optimum.theta_hat, optimum.displaced(x)), names)
+        for x in (steps, -steps)
     )
-    rises = {name: ahead[name] - behind[name].astype(float) for name in names}
-    return {
-        name: np.linalg.norm(x, axis=0) / (2 * steps.max(initial=_STEP))
-        for name, x in rises.items()
-    }
+    step = 2 * steps.max(initial=_STEP)
+    return {x: np.linalg.norm(ahead[x] - behind[x].astype(float), axis=0) / step for x in names}
 
 
 def _along_constraints(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray] | None:

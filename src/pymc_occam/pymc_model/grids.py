@@ -19,6 +19,11 @@ from pymc_occam.pymc_model.outcomes import StartingPoint
 
 # The quantiles of a covariate that are tried as starts, for a vector of at most so many locations.
 _LOCATION_QUANTILES, _MOST_LOCATIONS = np.linspace(0.02, 0.98, 25), 4
+# The period of each operation, or of the remainder that it leaves. A divisor takes its place.
+_PERIODS = {ps.Sin: 2 * np.pi, ps.Cos: 2 * np.pi, ps.Tan: np.pi} | dict.fromkeys(
+    (ps.Mod, ps.IntDiv, ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero),
+    1,
+)
 # A longer vector inside a sine holds the coefficients or phases of groups, and is not scanned.
 _MOST_FREQUENCIES = 40
 # From one point of a grid to the next, the phase drifts by this many radians over the data's span.
@@ -95,8 +100,7 @@ def frequency_grids(
     The angles are watched as the coordinate moves, so it may be any function of a frequency.
     `spans` has each variable's coordinates, and `program` makes expressions a function of them.
     """
-    waves = [v for v in ancestors([terms]) if isinstance(op_of(v), ps.Sin | ps.Cos | ps.Mod)]
-    waves = [v for v in waves if not at.is_fixed(v)]
+    waves = [v for v in ancestors([terms]) if type(op_of(v)) in _PERIODS and not at.is_fixed(v)]
     used = sources(waves)
     own = [range(span.start, span.stop) for x, span in spans.items() if x in used]
     indices = [i for span in own if len(span) <= _MOST_FREQUENCIES for i in span]
@@ -146,9 +150,9 @@ def frequency_grids(
 
 
 def _angle(wave: Variable) -> Variable:
-    """In radians. A remainder is a wave whose period is the divisor."""
-    x, *period = wave.owner.inputs
-    return 2 * np.pi * x / period[0] if period else x
+    """In radians."""
+    x, *divisor = wave.owner.inputs
+    return 2 * np.pi * x / (divisor[0] if divisor else _PERIODS[type(op_of(wave))])
 
 
 def _ladder(lower: float, upper: float) -> np.ndarray:

@@ -244,9 +244,10 @@ class _ScalarCheck:
     def _density_kinds(self, supports: np.ndarray) -> np.ndarray:
         """A mass is where the function jumps on each side that is in the support."""
         marked = np.any([self.y == c for c in self.marks], axis=0)
-        left, right = self._jumps(self.functions[0], self.y[None])
+        # At one point, a mass and the density beside it may be equal by chance.
+        left, right = np.any([self._jumps(f, self.y[None]) for f in self.functions], axis=0)[:, 0]
         low, high = self._at_ends(supports)
-        atoms = marked & (left[0] | low) & (right[0] | high) & (left[0] | right[0])
+        atoms = marked & (left | low) & (right | high) & (left | right)
         return np.where(atoms, Kind.MASS, Kind.DENSITY)
 
     def _at_ends(self, supports: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -48,6 +48,12 @@ class OutcomeTerms:
         """Whether anything but PyMC's own code gives its log-probability."""
         return self.dist is None or not is_standard(self.dist)
 
+    @property
+    def may_be_total(self) -> bool:
+        """Whether a term that is written by hand may be the sum of many observations' own."""
+        unknown = self.dist is None and np.isnan(self.outcome.values).all()
+        return bool(unknown or (self.outcome.core_ndim and self.is_handwritten))
+
 
 @dataclass(frozen=True, eq=False)
 class StartingPoint:
@@ -160,22 +166,30 @@ def score_observed(observed: Observed, at: StartingPoint) -> OutcomeTerms:
 
 def _score_potential(potential: NamedExpression, at: StartingPoint) -> OutcomeTerms:
     """Each element is one observation, even if the user has summed them."""
-    terms, dims = strip_views(potential.expression), potential.dims
+    terms = strip_views(potential.expression)
     while isinstance(op_of(terms), Sum) and not terms.ndim:
         terms = strip_views(terms.owner.inputs[0])
-    shape = at(terms).shape
+    dims = potential.dims if len(potential.dims) == terms.ndim else ()
+    return potential_terms(potential.name, dims, terms, at(terms).shape)
+
+
+def potential_terms(
+    name: str, dims: tuple[str | None, ...], terms: Variable, shape: tuple[int, ...]
+) -> OutcomeTerms:
+    """A Potential as an outcome of unknown data. Any axes that its terms lack are scored as one."""
+    core_ndim = len(shape) - terms.ndim
     outcome = Outcome(
-        name=potential.name,
+        name=name,
         family="Potential",
-        dims=dims if len(dims) == len(shape) else (None,) * len(shape),
+        dims=dims + (None,) * (len(shape) - len(dims)),
         observed=np.zeros(shape),
         values=np.full(shape, np.nan),
         kinds=np.full(shape, Kind.UNKNOWN, dtype=np.int8),
         given=np.zeros(shape, dtype=bool),
-        core_ndim=0,
-        term_keys=2 * flat_positions(shape).ravel(),
+        core_ndim=core_ndim,
+        term_keys=2 * flat_positions(shape)[(..., *(0,) * core_ndim)].ravel(),
     )
-    return OutcomeTerms(outcome, pt.TensorType("float64", shape)(potential.name), terms, None)
+    return OutcomeTerms(outcome, pt.TensorType("float64", shape)(name), terms, None)
 
 
 def _trials(observed: Observed, dist: Variable, at: StartingPoint) -> np.ndarray | None:

@@ -6,7 +6,6 @@ has a vector for every term. A Potential is called wrong only if its data cannot
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -40,15 +39,18 @@ def potential_law(
         wider = (
             v for v in constants if v.ndim > len(shape) and v.data.shape[: len(shape)] == shape
         )
+        laws = []
         for _, inputs in sorted(_copies(wider).items())[:_MOST_ARRAYS]:
             data = inputs[0].data.astype(float)
             try:
-                law = find_law(terms, inputs, data, np.ones(data.shape, dtype=bool), points)
+                laws.append(
+                    (find_law(terms, inputs, data, np.ones(data.shape, bool), points), data)
+                )
             except (NotNormalisedError, *UNEXPECTED) as error:
                 _log.debug("An array of a Potential is not a vector for each term: %s", error)
-            else:
-                return replace(_throughout(law.kinds.flat[0], shape), missing=law.missing), None
-        raise
+        if not laws:
+            raise
+        return laws[0][0], laws[0][1] + (np.nan if laws[1:] else 0)
 
 
 def _with_slices_taken(terms: Variable, shape: tuple[int, ...]) -> Variable:
@@ -143,7 +145,7 @@ def _as_data(
     is_index = y.dtype.startswith(("int", "uint")) and (y in indices or has_loop(terms))
     data = y.data.astype(int if is_index else float)
     z = y.astype("float64")
-    forms = [z, 1 - z, z**2, pt.log(z), pt.log1p(-z), pt.gammaln(z + 1)]
+    forms = [z, 1 - z, 1 + z, z**2, pt.log(z), pt.log1p(-z), pt.gammaln(z + 1)]
     forms += [-form for form in forms]
     tied = {
         v: pt.specify_shape(form.astype(v.dtype), data.shape)
