@@ -10,6 +10,7 @@ import numpy as np
 from pymc_occam.core.differences import forward_jacobian
 from pymc_occam.core.groups import GroupBatch, GroupedModel
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.numerics import unit_length
 from pymc_occam.core.space import Grid
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.optimize.bfgs import AscentSettings
@@ -195,14 +196,16 @@ def _fit_batch(
     theta = np.where((gain >= 0)[:, None], best.theta, before.theta)
     nearest = np.where(theta - space.lower < space.upper - theta, space.lower, space.upper)
     on_bound = np.abs(theta - nearest) < _AT_THE_BOUND * np.abs(start - nearest)
-    flat = np.linalg.norm(best.basis, axis=2) > _FLAT * (1 + np.abs(theta))
-    at_limit = (on_bound | flat).any(axis=1) | best.constrained | ~best.converged
+    ranks, clear = _ranks(batch, [start, (start + theta) / 2], rng)
+    errors = np.nan_to_num(best.basis / (1 + np.abs(theta))[:, :, None])
+    # Redundant parameters leave directions that are flat everywhere, and not only at a limit.
+    flat = np.sum(np.linalg.svdvals(errors) > _FLAT, axis=1) > space.size - ranks
+    at_limit = on_bound.any(axis=1) | flat | best.constrained | ~best.converged
 
     ceiling = np.broadcast_to(SpikeTest.of(whole).ceiling, observed.counts.shape)[batch.places]
     sure = np.isfinite(search.top) & (search.confidence >= confidence)
     sure &= (best.converged | reached_limit(gain, at_limit)) & (gain > -_MISSED)
     sure &= ~((batch.terms(theta, data) > ceiling) & batch.used).any(axis=1)
-    ranks, clear = _ranks(batch, [start, (start + theta) / 2], rng)
     return theta, ranks, at_limit, sure & clear
 
 
@@ -214,8 +217,7 @@ def _ranks(
     terms = partial(batch.terms, data=(np.repeat(everyone, space.size + 1),))
     for centre in centres:
         nearby = 0.8 * centre + 0.2 * space.generic_points([0.9] * len(everyone), rng)
-        slopes = forward_jacobian(terms, nearby, space)[1]
-        slopes /= np.linalg.norm(slopes, axis=2, keepdims=True) + 1e-300
+        slopes = unit_length(forward_jacobian(terms, nearby, space)[1], 2)
         singular.append(np.linalg.svd(slopes, compute_uv=False))
     values = np.max(singular, axis=0)
     return np.sum(values > _REAL, axis=1), ~((values > _ROUNDING) & (values <= _REAL)).any(axis=1)
