@@ -9,7 +9,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln, softmax
 
 from pymc_occam.core.numerics import EPS
 
@@ -28,9 +27,6 @@ _RESOLVED = 4.0
 _BESIDE_ANCHOR = 50.0
 # Steps along a lattice: every one at first, and then 2% apart.
 _STEPS = np.unique(np.round(np.append(0, 1.02 ** np.arange(1200))))
-# For vectors: the proposal's degrees of freedom, its rounds, the draws in each, and the fewest of
-# those from which moments are taken.
-_DEGREES, _ADAPTATIONS, _DRAWS, _LEAST_SHARED = 5, 12, 4000, 200
 
 
 class Cells(NamedTuple):
@@ -49,10 +45,10 @@ class Cells(NamedTuple):
 
 
 def density_of(logs: np.ndarray) -> np.ndarray:
-    return np.exp(_bounded(logs))
+    return np.exp(bounded(logs))
 
 
-def _bounded(logs: np.ndarray) -> np.ndarray:
+def bounded(logs: np.ndarray) -> np.ndarray:
     """NaN is what a formula gives outside its support, and +inf what it gives on overflow."""
     return np.where(logs < np.inf, np.minimum(logs, _LARGEST_LOG), -np.inf)
 
@@ -82,7 +78,7 @@ def integrate(log_density: LogDensity, anchors: np.ndarray) -> Cells:
     def panels(half: np.ndarray, start: np.ndarray, width: np.ndarray) -> np.ndarray:
         u = start + width * nodes[:, None, None]
         values = origin[half, rows] + sign[half] * np.exp(u)
-        logs = _bounded(log_density(values.reshape(-1, len(rows))).reshape(u.shape) + u)
+        logs = bounded(log_density(values.reshape(-1, len(rows))).reshape(u.shape) + u)
         heights = np.exp(logs)
         mass = width * np.tensordot(fine, heights, 1)
         error = np.abs(mass - width * np.tensordot(coarse, heights[::2], 1))
@@ -146,34 +142,3 @@ def sum_lattice(log_mass: LogDensity, origin: np.ndarray, step: float, marks: np
     error = roughness * skipped[1:]
     # A limit that is on the lattice but for rounding includes its point.
     return Cells(origin + step * (steps + 1e-6), origin + step * (steps - 1e-6), mass, error)
-
-
-def importance_sample(
-    log_density: Callable[[np.ndarray], np.ndarray], centre: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draws and weights whose sum is the integral of a function of a vector.
-
-    The proposal is a Student t, moved in each round to the moments of the tempered weights.
-    """
-    rng, size, root = np.random.default_rng(0), len(centre), np.diag(scale)
-    constant = gammaln((_DEGREES + size) / 2) - gammaln(_DEGREES / 2)
-    constant -= size / 2 * np.log(_DEGREES * np.pi)
-    for _ in range(_ADAPTATIONS):
-        z = rng.standard_normal((_DRAWS, size))
-        z /= np.sqrt(rng.chisquare(_DEGREES, (_DRAWS, 1)) / _DEGREES)
-        draws = centre + z @ root.T
-        proposal = constant - (_DEGREES + size) / 2 * np.log1p((z**2).sum(axis=1) / _DEGREES)
-        logs = _bounded(log_density(draws) - proposal + np.log(np.diag(root)).sum())
-        shares = softmax(logs)
-        if effective_size(shares) > _DRAWS / 3 or np.isfinite(logs).sum() < _LEAST_SHARED:
-            break
-        for power in 0.5 ** np.arange(60):
-            if effective_size(shares := softmax(power * logs)) >= _LEAST_SHARED / 2:
-                break
-        centre = shares @ draws
-        root = np.linalg.cholesky((draws - centre).T * shares @ (draws - centre))
-    return draws, np.exp(logs) / _DRAWS
-
-
-def effective_size(weights: np.ndarray) -> float:
-    return float(weights.sum() ** 2 / (weights**2).sum())

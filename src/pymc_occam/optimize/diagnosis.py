@@ -11,7 +11,7 @@ from pymc_occam.optimize.bfgs import NO_RIDGE, AscentSettings
 from pymc_occam.optimize.curvature import error_inflation
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
-from pymc_occam.optimize.singularities import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
 
 # A fall of fewer nats than this, beyond the rounding error, is none.
 _LEVEL = 1e-8
@@ -42,14 +42,8 @@ _DETERMINED = 0.3
 _MILDLY_COLLINEAR = 2.0
 # A profile is taken at least this share of a standard error away, or of the way that was come.
 _LEAST_REACH = 0.1
-# Losses in nats that are put down to rounding: in a whole ascent, and in one Newton step.
-_ASCENT_SLACK, _STEP_SLACK = 1e-7, 1e-10
-# The most gain that rounding error may excuse an ascent from making.
-_MOST_EXCUSED = 0.01
 # A move of fewer standard errors than this is within an ascent's tolerance.
 _STILL = 1e-4
-# What a further ascent may gain, in nats, for an unfinished one to count as having arrived.
-_NEGLIGIBLE_GAIN = 1e-4
 # A coordinate is collinear with others if they multiply its standard error by more than the first
 # number. Below the second, the curvature is known well enough to prove full rank.
 COLLINEAR, _WELL_CONDITIONED = 10.0, 100.0
@@ -194,56 +188,6 @@ def is_regular(best: Maxima, diagnosis: Diagnosis) -> bool:
     if flagged.any() or best.constrained[0] or not best.converged[0]:
         return False
     return bool(error_inflation(best.basis[0]).max() < _WELL_CONDITIONED)
-
-
-def polish(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> Maxima:
-    """Climb on without damping, moving only the identified coordinates."""
-    same = free.sum() == best.basis.shape[1]
-    # Amid rounding error, a curvature that checks out is not worth the risk of another.
-    if (
-        same
-        and found.noise > _NEGLIGIBLE_GAIN
-        and not (found.diverging.any() or found.non_quadratic)
-    ):
-        return best
-    polished = maximise(likelihood, best.theta, likelihood.counts(), free=free, settings=POLISHING)
-    worse = polished.value[0] < best.value[0] - _ASCENT_SLACK or not polished.converged[0]
-    return best if same and best.converged[0] and worse else polished
-
-
-def newton_step(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> Maxima:
-    """One more Newton step doubles the estimate's digits, though no gain can be seen."""
-    if (
-        not free.any()
-        or best.constrained[0]
-        or (found.on_bound | found.diverging | found.kinked).any()
-    ):
-        return best
-    objective, member = objective_at(likelihood, best.theta[0], free), np.zeros(1, dtype=int)
-    u, basis = objective.to_free(best.theta), best.basis[0]
-    u = u + objective(u, member)[1] @ basis @ basis.T
-    if objective.value(u, member)[0] >= best.value[0] - _STEP_SLACK - found.noise:
-        best.theta[:] = objective.to_box(u, member)
-        found.theta_hat[:] = best.theta[0]
-    return best
-
-
-def reached_limit(gain: np.ndarray, diverging: np.ndarray) -> np.ndarray:
-    """Whether a supremum at infinity is reached: the ascent never ends, but its gains die away."""
-    return diverging & (gain < _NEGLIGIBLE_GAIN)
-
-
-def is_finished(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> bool:
-    """Whether an ascent that did not converge has nothing left to gain."""
-    if found.diverging.any():
-        gain = maximise(likelihood, best.theta, likelihood.counts()).value - best.value
-        return bool(reached_limit(gain, found.diverging).any())
-    objective = objective_at(likelihood, best.theta[0], free)
-    slope = objective(objective.to_free(best.theta), np.zeros(1, dtype=int))[1] @ best.basis[0]
-    return (
-        bool(np.sum(slope**2) / 2 < np.clip(found.noise, _NEGLIGIBLE_GAIN, _MOST_EXCUSED))
-        and not found.kinked.any()
-    )
 
 
 def profile_ridge(

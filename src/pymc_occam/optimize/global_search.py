@@ -24,15 +24,14 @@ from pymc_occam.optimize.multistart import (
     Starts,
 )
 from pymc_occam.optimize.objective import Objective
+from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
 from pymc_occam.optimize.singularities import (
-    NOISE_MARGIN,
     SpikeTest,
     can_collapse,
     collapsed,
     explain_impossible,
     explain_unbounded,
     refuse_infinite_density,
-    rounding_error,
 )
 
 # Passes for any random start, for one that might take the lead, and for the final leaders.

@@ -16,11 +16,8 @@ from pymc_occam.notes import FitNote, Note
 from pymc_occam.optimize.diagnosis import (
     Diagnosis,
     diagnose,
-    is_finished,
     is_regular,
-    newton_step,
     objective_at,
-    polish,
     profile_ridge,
 )
 from pymc_occam.optimize.frequencies import coordinates, parameter_count, trials_left
@@ -28,6 +25,7 @@ from pymc_occam.optimize.global_search import search
 from pymc_occam.optimize.identification import Identification, count_choices, identify
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
+from pymc_occam.optimize.polish import is_finished, newton_step, polish
 from pymc_occam.optimize.singularities import SpikeTest, explain_unbounded, refuse_infinite_density
 from pymc_occam.optimize.status import Status, findings, status_of
 

@@ -9,12 +9,13 @@ from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size
 from pymc_occam.core.observed import Data
 from pymc_occam.optimize.bfgs import AscentSettings
-from pymc_occam.optimize.diagnosis import reached_limit
 from pymc_occam.optimize.frequencies import coordinates
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.multistart import Multistart, Starts
 from pymc_occam.optimize.optimum import Optimum
-from pymc_occam.optimize.singularities import NOISE_MARGIN, SpikeTest, rounding_error
+from pymc_occam.optimize.polish import reached_limit
+from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.singularities import SpikeTest
 from pymc_occam.optimize.starts import from_choices, from_grids, scatter, with_values
 from pymc_occam.optimize.status import Status
 
@@ -154,7 +155,8 @@ class Refitter:
         for point in self.fresh:
             search.climb(at(point))
         if len(self.rivals):
-            # A rival is unlikely to gain much more from an ascent than the fit's own point did.
+            # A rival is unlikely to gain much more from an ascent than the fit's own point did:
+            # allow it three times that, a nat for each parameter, and five to spare.
             gain = search.top - height(optimum.theta)
             reach = 5 + optimum.k + 3 * np.where(np.isnan(gain), np.inf, gain)
             for rival in self.rivals:
@@ -226,7 +228,7 @@ def _other_maxima(optimum: Optimum) -> np.ndarray:
     # Relabellings of one maximum, such as a mixture's, agree under any weights.
     weights = likelihood.counts() * rng.exponential(size=likelihood.counts().shape)
     heights = likelihood.log_likelihood(np.vstack([theta, found.theta]), weights)
-    repeated = np.tril(np.abs(heights[:, None] - heights) < 0.01, -1).any(axis=1)[1:]
+    repeated = np.tril(np.abs(heights[:, None] - heights) < _MISSED, -1).any(axis=1)[1:]
     found, searched = found[~repeated], len(search.heights)
     if space.choices:
         search.climb(from_choices(space, theta))

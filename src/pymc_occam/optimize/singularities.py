@@ -17,14 +17,14 @@ from pymc_occam.optimize.maximise import Maxima, maximise
 _TALLER = 12.0
 # An ascent that stalls with this relative slack is climbing a pole at the edge of the support.
 _AT_THE_EDGE = 1e-9
-# Noise is read from differences of this order, whose standard deviation is `_GAIN` times its own.
-_ORDER, _GAIN = 6, np.sqrt(924)
+# To test for a collapse, one observation weighs so many times all the rest, for so many ascents.
+_PULL, _PULLS = 30, 6
+# A distribution that is narrower than so many rounding errors of its datum is a spike.
+_NARROWEST = 50 * EPS
 # Points at which to look for an infinite density, which a third of them or more would show.
 _PROBES = 16
 # A relative move that leaves a special value of a parameter, such as a shape of exactly one.
 _NUDGE = 1e-6
-# The highest of many rounding errors may be so many times a typical one.
-NOISE_MARGIN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,11 +85,12 @@ def can_collapse(likelihood: Likelihood, theta: np.ndarray) -> bool:
     terms = likelihood.terms(theta[None])[0, usable]
     chosen = usable[[np.argmax(terms), np.argmin(terms)]]
     weights = np.tile(counts, (2, 1))
-    weights[[0, 1], chosen] = 30 * counts.sum()
-    # That weight would narrow a shared scale by the root of 31, or 1.7 nats a dimension.
+    weights[[0, 1], chosen] = _PULL * counts.sum()
+    # That weight would narrow a shared scale by the root of 31, or 1.7 nats a dimension; and
+    # the observation's move to the centre of its distribution would gain a few more.
     limit = terms.max() + 3 + 2 * len(likelihood.observed.values) / len(counts)
     points = np.tile(theta, (2, 1))
-    for _ in range(6):
+    for _ in range(_PULLS):
         pulled = maximise(
             likelihood, points, weights=weights, settings=AscentSettings(1e-4, passes=25)
         )
@@ -104,7 +105,7 @@ def can_collapse(likelihood: Likelihood, theta: np.ndarray) -> bool:
 def explain_unbounded(likelihood: Likelihood, found: Maxima) -> str:
     space = likelihood.space
     theta = found.theta[np.argmax(np.nan_to_num(found.value, nan=-np.inf))]
-    shrunk = theta - space.lower < 1e-6 * (space.start - space.lower)
+    shrunk = space.onto_bounds(theta) == space.lower
     cause = f" as {space.describe(shrunk)} shrinks" if shrunk.any() else ""
     return (
         f"The likelihood rises without limit{cause}, and no regular maximum was found: the model "
@@ -176,41 +177,7 @@ def _density_ceiling(likelihood: Likelihood) -> np.ndarray:
         return np.full(len(observed.counts), np.inf)
     size = np.abs(observed.values)
     size = np.fmax(size, np.min(size[size > 0], initial=1.0))
-    by_entry = np.where(dense, -np.log(50 * EPS * size), 0.0)
+    by_entry = np.where(dense, -np.log(_NARROWEST * size), 0.0)
     by_block = np.bincount(observed.blocks[observed.rows], np.maximum(by_entry, 0.0))
     entries = observed.term_keys // 2
     return np.where(dense[entries] & (observed.counts > 0), by_block[observed.term_blocks], np.inf)
-
-
-def rounding_error(likelihood: Likelihood, theta: np.ndarray, between_ulps: bool) -> np.ndarray:
-    """For each point, how far the value jumps when the coordinates move in their last digits.
-
-    A quantity such as ``1 - cdf`` changes only in rare, large steps. With `between_ulps`, which
-    needs a smooth likelihood, those are found too, by differencing away the trend of a longer move.
-    """
-    if likelihood.hints.noise:
-        return np.full(len(theta), likelihood.hints.noise)
-    space = likelihood.space
-    pattern = np.sin(np.outer(np.arange(4), np.arange(1, space.size + 1))) * space.continuous
-    if not likelihood.hints.smooth:
-        # A change point or a period may be best at a true jump.
-        pattern[:, [*space.breakpoints, *space.locations]] = 0.0
-    values = _values(likelihood, theta[:, None] * (1 + 1e-15 * pattern))
-    with np.errstate(invalid="ignore"):
-        jumps = [np.abs(values[:, 1:] - values[:, :1])]
-        if between_ulps and np.isfinite(space.lower).any():
-            room = np.where(np.isfinite(space.lower), theta - space.lower, 0.0) * space.continuous
-            # So long a move in a frequency would be no small one.
-            room[:, list(space.locations)] = 0.0
-            steps = 1e-4 * np.arange(_ORDER + 2)[:, None] * (0.5 + np.abs(pattern[1]) / 2)
-            values = _values(likelihood, theta[:, None] - steps * room[:, None])
-            # The trend may be so steep that its own last digits are what is left.
-            floor = 1e-4 * np.ptp(values, axis=1, keepdims=True)
-            rough = np.abs(np.diff(values, _ORDER)) / _GAIN
-            jumps.append(np.where(rough > floor, rough, 0.0))
-    return np.nan_to_num(np.hstack(jumps), posinf=0.0).max(axis=1)
-
-
-def _values(likelihood: Likelihood, points: np.ndarray) -> np.ndarray:
-    flat = points.reshape(len(points) * points.shape[1], -1 if points.size else 0)
-    return likelihood.log_likelihood(flat).reshape(points.shape[:2])

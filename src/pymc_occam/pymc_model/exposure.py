@@ -1,7 +1,5 @@
 """Finds the rows whose outcome is certain whatever the parameters, as with no exposure."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -25,7 +23,7 @@ _SATURATING = (
 ) | (special.Erfc | special.GammaInc | special.GammaIncC | Softmax | LogSoftmax)
 _MODERATE = 3.0
 # The relative moves from the start that are tried. Some may leave the support.
-_SPREADS = (0.5, 0.1, 1e-3)
+_SPREADS = (0.5, -0.5, 0.1, 1e-3)
 
 
 def certain_entries(part: OutcomeTerms, at: StartingPoint) -> np.ndarray:
@@ -58,17 +56,10 @@ def _stays_sure(part: OutcomeTerms, dist: Variable, at: StartingPoint) -> np.nda
         return False
     if any(True for graph in graphs for _ in kinks(graph, at.starts.keys())):
         return False
-    terms, rng = _unsaturated(part.terms, at), np.random.default_rng(0)
-    scores = [_scores(part.outcome, at(terms))]
-    for spread in _SPREADS:
-        moved = {
-            x: start + spread * rng.uniform(-1, 1, start.shape) * np.where(start, start, 1)
-            for x, start in at.starts.items()
-            if x not in discrete
-        }
-        found = _scores(part.outcome, replace(at, starts=at.starts | moved)(terms))
-        # Where no row is possible, the move has left the support.
-        scores += [found] if np.isfinite(found).any() else []
+    terms = _unsaturated(part.terms, at)
+    scores = [_scores(part.outcome, at.nearby(spread)(terms)) for spread in (0.0, *_SPREADS)]
+    # Where no row is possible, the move has left the support.
+    scores = [x for x in scores if np.isfinite(x).any()]
     return len(scores) > 1 and (np.abs(scores) < _ROUNDING).all(axis=0)
 
 

@@ -5,7 +5,7 @@ constant in its graph is tried as an end, and as the place of a point mass. The 
 one support holds all the data, and has a total of one at every parameter point.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,14 +16,7 @@ from pytensor.scalar.math import GammaLn
 
 from pymc_occam.core.numerics import EPS
 from pymc_occam.core.observed import Kind
-from pymc_occam.core.total_mass import (
-    TINY,
-    Cells,
-    LogDensity,
-    density_of,
-    integrate,
-    sum_lattice,
-)
+from pymc_occam.core.total_mass import TINY, Cells, LogDensity, density_of, integrate, sum_lattice
 from pymc_occam.graph.row_function import RowFunction
 from pymc_occam.graph.traversal import dependents, op_of
 from pymc_occam.pymc_model.law import (
@@ -38,6 +31,8 @@ from pymc_occam.pymc_model.vector_law import vector_law
 
 # Totals that agree as closely as this are one constant, and logarithms this close are equal.
 _SAME_TOTAL, _SAME_LOG = 1e-5, 1e-9
+# The most by which a quadrature's error may explain a total above one.
+_MOST_EXCESS = 0.05
 # Beyond the data, in multiples of their range, the ends that stand for infinity. There are
 # several, since heavy tails need the farthest, and rounding spoils many formulas long before it.
 _REACHES = np.array([1e1, 1e3, 1e6, 1e12, 1e100])
@@ -62,7 +57,9 @@ class _Totals:
         """By lower and upper end, whether all the masked rows have a total of one."""
         excess, error = self.mass[..., rows] - 1, self.error[..., rows]
         # An error may hide any shortfall, but what has been found is there.
-        fits = (excess <= TOLERANCE + np.minimum(error, 0.05)) & (-excess <= TOLERANCE + error)
+        fits = (excess <= TOLERANCE + np.minimum(error, _MOST_EXCESS)) & (
+            -excess <= TOLERANCE + error
+        )
         return fits.all(axis=(0, 3))
 
 
@@ -205,11 +202,8 @@ class _ScalarCheck:
                     parts.append(self._sums(functions, rows, 1.0))
                 else:
                     parts.append(self._integrals(functions, rows))
-            mass, error = (
-                never + sum(x.mass for x in parts),
-                never * 0 + sum(x.error for x in parts),
-            )
-            fits = _Totals(mass, error).supports(np.ones(len(rows), dtype=bool))
+            mass, error = never + sum(x.mass for x in parts), sum(x.error for x in parts)
+            fits = _Totals(mass, never * 0 + error).supports(np.ones(len(rows), dtype=bool))
             if parts and fits.any():
                 kinds = np.where(censored, Kind.RIGHT_CENSORED, Kind.MASS * self.integer)
                 return Law(kinds, censored, joint=len(parts) > 1)
@@ -264,6 +258,7 @@ class _ScalarCheck:
             return True
         cells = self._lattice(self.narrow.on_rows(rows), rows, step)
         mass, _ = cells.between(*self._ends(rows))
+        # A density this high at one whole number is too narrow to sum to one by chance.
         peaked = (cells.mass > 0.6) & (cells.mass <= 1)
         return bool(peaked.any() and (np.abs(mass - 1) < _SAME_TOTAL).all(axis=2).any())
 
@@ -342,27 +337,23 @@ class _ScalarCheck:
         return _Totals(*np.stack([x.between(*self._ends(rows)) for x in cells], axis=1))
 
     def _integrals(self, functions: list[RowFunction], rows: np.ndarray) -> _Totals:
-        return _Totals(*np.stack(list(self._each_integral(functions, rows)), axis=1))
-
-    def _each_integral(
-        self, functions: list[RowFunction], rows: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        lows, highs = self._ends(rows)
+        (lows, highs), totals = self._ends(rows), []
         marks = np.sort(self._at(self.marks, rows), axis=0)
         distinct = np.diff(marks, axis=0, prepend=-np.inf) > 0
+        above, below = marks > lows[:, None, None], marks < highs[:, None]
+        on_low, on_high = marks == lows[:, None, None], marks == highs[:, None]
+        # Where no datum lies, the value at an end may be only a guard against NaN.
+        seen = np.isin(marks, self.levels) | (np.ptp(marks, axis=1, keepdims=True) > 0)
         for function in functions:
             own, places = function.on_rows(rows), function.arguments(rows)[:_MOST_ANCHORS]
             places = np.clip(places, lows[0], highs[0])
             anchors = np.unique(np.vstack([self.y[rows], lows, highs, marks, places]), axis=0)
             mass, error = integrate(own, anchors).between(lows, highs)
             heights, (left, right) = density_of(own(marks)) * distinct, self._jumps(own, marks)
-            above, below = marks > lows[:, None, None], marks < highs[:, None]
-            on_low, on_high = marks == lows[:, None, None], marks == highs[:, None]
-            inner = (heights * left * right * above * below).sum(axis=2)
             at_ends = heights * (on_low * right * below + on_high * left * above)
-            # Where no datum lies, the value at an end may be only a guard against NaN.
-            seen = np.isin(marks, self.levels) | (np.ptp(marks, axis=1, keepdims=True) > 0)
-            yield mass + inner + (at_ends * seen).sum(axis=2), error + (at_ends * ~seen).sum(axis=2)
+            mass = mass + (heights * left * right * above * below + at_ends * seen).sum(axis=2)
+            totals.append((mass, error + (at_ends * ~seen).sum(axis=2)))
+        return _Totals(*np.stack(totals, axis=1))
 
     def _nudge(self, x: np.ndarray) -> np.ndarray:
         """A step that leaves the tolerance of `isclose`, unless the data are as fine as that."""

@@ -74,9 +74,7 @@ def _features(terms: Variable, source: Source, at: StartingPoint) -> tuple[np.nd
     return by_row(constants), by_row([at.nearby()(terms)])
 
 
-def count_observations(
-    scored: list[OutcomeTerms], candidate: Candidate, at: StartingPoint
-) -> ObservedData:
+def count_observations(scored: list[OutcomeTerms], candidate: Candidate) -> ObservedData:
     observed = assemble_observed([part.outcome for part in scored], candidate.log_jacobian)
     return replace(observed, declared_n=candidate.n)
 

@@ -68,11 +68,11 @@ class StartingPoint:
     def shapes(self, expressions: list[Variable]) -> list[tuple[int, ...]]:
         return Program(self.starts, expressions, self.data).shapes
 
-    def nearby(self) -> "StartingPoint":
+    def nearby(self, spread: float = 1e-3) -> "StartingPoint":
         """A point in general position, at which no coefficient is zero."""
         rng = np.random.default_rng(0)
         moved = {
-            x: start - 1e-3 * rng.random(start.shape) * np.where(start, start, -1)
+            x: start - spread * rng.random(start.shape) * np.where(start, start, -1)
             for x, start in self.starts.items()
             if start.dtype.kind == "f"
         }

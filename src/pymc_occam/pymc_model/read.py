@@ -101,7 +101,7 @@ def read_observed(model: object) -> ObservedData:
     scored, constraints = _checked_outcomes(snapshot, candidate, at)
     scored = without_unused_nan(scored, scored, at) or scored
     real = [v for v in snapshot.free if v.is_continuous]
-    return count_observations(check_measure(scored, real, constraints, at)[0], candidate, at)
+    return count_observations(check_measure(scored, real, constraints, at)[0], candidate)
 
 
 def read_snapshot(
@@ -202,7 +202,7 @@ def _conditional_likelihood(
     space = describe_space(layout, terms, variables, snapshot.coords, at)
     if not priors:
         check_choices(space)
-    observed = count_observations(scored, candidate, at)
+    observed = count_observations(scored, candidate)
 
     if labelled:
         likelihood: GraphLikelihood = SummedLikelihood(

@@ -4,16 +4,15 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from pymc_occam.core.observed import Kind
-from pymc_occam.core.total_mass import (
-    LogDensity,
-    effective_size,
-    importance_sample,
-)
+from pymc_occam.core.student_mixture import StudentMixture, effective_size, tempered
+from pymc_occam.core.total_mass import LogDensity, bounded
 from pymc_occam.graph.row_function import RowFunction
 from pymc_occam.pymc_model.law import TOLERANCE, Law, NotNormalisedError, spread_over
 
-# For vectors: the most entries, the least effective number of draws, and the error in a total.
+# For sampling: the most entries, the least effective number of draws, and the error in a total.
 _MOST_ENTRIES, _LEAST_DRAWS, _SAMPLING_TOLERANCE = 20, 400, 0.15
+# The proposal's degrees of freedom, its rounds, the draws in each, and those worth adapting to.
+_FREEDOM, _ADAPTATIONS, _DRAWS, _LEAST_SHARED = 5.0, 12, 4000, 100
 # The longest Normal vector, and the share of its heights that a third difference may reach.
 _LONGEST_NORMAL, _ROUNDING = 4096, 1e-9
 
@@ -24,8 +23,8 @@ def vector_law(functions: list[RowFunction], scored: np.ndarray) -> Law:
     data = functions[0].data.reshape(shape[0], -1)
     size, seen = data.shape[1], data[scored]
     rows, sums = np.flatnonzero(scored), seen.sum(axis=1)
-    fixed_sum = len(seen) > 1 and np.ptp(sums) < 1e-6 * np.abs(seen).max()
-    kinds, totals = np.full(data.shape, Kind.DENSITY), np.zeros(0)
+    rounding = 1e-6 * np.abs(seen).max()  # Of data in single precision.
+    fixed_sum, kinds = len(seen) > 1 and np.ptp(sums) < rounding, np.full(data.shape, Kind.DENSITY)
     if (seen % 1).any() and not fixed_sum:
         logs = np.array(
             [[_log_normal_total(f, i) for i in spread_over(rows, 2)] for f in functions]
@@ -41,8 +40,7 @@ def vector_law(functions: list[RowFunction], scored: np.ndarray) -> Law:
         totals = np.array([_vector_totals(f.on_rows(rows[:1]), seen, free) for f in functions])
         kinds[:, free:] = Kind.IMPLIED
         # A ZeroSumNormal is a density on the plane itself, and not of all entries but the last.
-        on_plane = free < size and abs(sums[0]) < 1e-6 * np.abs(seen).max()
-        shift = -np.log(size) / 2 if on_plane else 0.0
+        shift = -np.log(size) / 2 if free < size and abs(sums[0]) < rounding else 0.0
         for found, missing in ((-shift, 0.0), (0.0, shift)):
             if (np.abs(np.log(totals) + found) < _SAMPLING_TOLERANCE).all(axis=0).any():
                 return Law(kinds, missing=missing)
@@ -81,16 +79,23 @@ def _log_normal_total(function: RowFunction, row: int) -> float:
 
 
 def _vector_totals(function: LogDensity, seen: np.ndarray, free: int) -> np.ndarray:
-    """The integral over the free entries: everywhere, and within the data's natural bounds."""
+    """The integral over the free entries: everywhere, and within the data's natural bounds.
 
-    def whole(x: np.ndarray) -> np.ndarray:
-        rest = seen[0].sum() - x.sum(axis=1, keepdims=True)
-        return np.hstack([x, rest])[:, : seen.shape[1]]
-
-    draws, weights = importance_sample(
-        lambda x: function(whole(x)[:, None])[:, 0], seen[0, :free], seen[:, :free].std(axis=0)
-    )
+    The proposal is a Student t, moved in each round to the moments of the tempered weights.
+    """
+    rng, centre, root = np.random.default_rng(0), seen[0, :free], np.diag(seen.std(axis=0)[:free])
+    for _ in range(_ADAPTATIONS):
+        proposal = StudentMixture.single(centre, root, _FREEDOM)
+        x = proposal.draw(_DRAWS, rng)
+        whole = np.column_stack([x, seen[0].sum() - x.sum(axis=1)])[:, : seen.shape[1]]
+        logs = bounded(function(whole[:, None])[:, 0] - proposal.log_density(x))
+        if effective_size(logs) > _DRAWS / 3 or np.isfinite(logs).sum() < 2 * _LEAST_SHARED:
+            break
+        centre = (shares := tempered(logs, _LEAST_SHARED)[0]) @ x
+        root = np.linalg.cholesky((x - centre).T * shares @ (x - centre))
     low = np.where((seen >= 0).all(axis=0), 0, -np.inf)
     high = np.where((seen <= 1).all(axis=0) & (low == 0), 1, np.inf)
-    parts = weights, weights * ((whole(draws) >= low) & (whole(draws) <= high)).all(axis=1)
-    return np.array([x.sum() if effective_size(x) > _LEAST_DRAWS else np.nan for x in parts])
+    parts = logs, np.where(((whole >= low) & (whole <= high)).all(axis=1), logs, -np.inf)
+    return np.array(
+        [np.exp(x).mean() if effective_size(x) > _LEAST_DRAWS else np.nan for x in parts]
+    )

@@ -14,11 +14,11 @@ from pymc_occam.core.numerics import unit_length
 from pymc_occam.core.space import Grid
 from pymc_occam.errors import FitError, UnsupportedModelError
 from pymc_occam.optimize.bfgs import AscentSettings
-from pymc_occam.optimize.diagnosis import reached_limit
 from pymc_occam.optimize.maximise import maximise
 from pymc_occam.optimize.multistart import MOST_ROUNDS, TIE, Multistart, Starts
 from pymc_occam.optimize.newton import ScoringSearch
 from pymc_occam.optimize.optimum import Optimum, find_optimum
+from pymc_occam.optimize.polish import reached_limit
 from pymc_occam.optimize.singularities import SpikeTest
 from pymc_occam.optimize.starts import with_values
 from pymc_occam.optimize.status import Status
