@@ -111,9 +111,12 @@ def random_spelling(rng, data, family, link):
     with pm.Model() as model:
         mean = LINKS[data.kind][link](PREDICTORS[pick(rng, PREDICTORS)](data.X))
         arguments = mean, SPREADS[pick(rng, SPREADS)]()
-        if rng.random() < 0.25:
+        if (spelling := rng.random()) < 0.25:
             logp = lambda value, *x: pm.logp(distribution(*x), value)  # noqa: E731
             pm.CustomDist("y", *arguments, logp=logp, observed=data.y, dtype=str(data.y.dtype))
+        elif spelling < 0.35 and data.limits == (None, None):
+            pm.Potential("y", pm.logp(distribution(*arguments), data.y))
+            return oc.Candidate(model, weights=data.weights, potentials={"y": "likelihood"})
         else:
             model.register_rv(distribution(*arguments), "y", observed=data.y)
     return oc.Candidate(model, weights=data.weights)

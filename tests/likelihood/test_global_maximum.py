@@ -213,6 +213,13 @@ def test_an_uncentred_covariate_does_not_stall_a_search():
     assert far.log_likelihood == pytest.approx(centred.log_likelihood, abs=1e-4)
 
 
+def test_an_uncentred_covariate_is_refused_at_kinks():
+    x = np.linspace(-1, 1, 12)
+    y = np.random.default_rng(0).laplace(x)
+    with pytest.raises(oc.FitError, match="Centre and scale"):
+        oc.fit(built(lambda: pm.Laplace("y", N("a") + N("b") * (x + 1e9), 1, observed=y)))
+
+
 def test_a_rounded_number_of_trials_is_refused():
     with pm.Model():
         trials = pt.round(pm.Uniform("trials", 60, 200)).astype("int64")

@@ -23,8 +23,8 @@ _RANK_TOLERANCE, _DIFFERENCED_RANK_TOLERANCE = 1e-11, 1e-7
 # So if one is lost, the last to be kept is within the root of the tolerance.
 _NEARLY_LOST = 3 * np.sqrt(_RANK_TOLERANCE)
 # Among exact slopes a true dependence leaves less than the first. Below the second, a column that
-# is independent has too few digits left for an ascent to use.
-_ROUNDED_AWAY = (3e-13, 1e-10)
+# is independent has too few digits left for an ascent to use; or the third, for one along kinks.
+_DEPENDENT, _TOO_FAINT, _TOO_FAINT_AT_KINKS = 3e-13, 1e-10, 1e-6
 # A parameter that cancels exactly leaves a column of rounding error, below this share of the rest.
 _CANCELLED = 1e-14
 # A unit column with a smaller coefficient than this has no part in a dependence.
@@ -77,7 +77,7 @@ def identify(likelihood: Likelihood, best: Maxima, rng: np.random.Generator) -> 
         raise FitError(
             f"The effect of {space.describe(np.asarray(found.doubtful))} is so like that of other "
             "parameters that rounding error hides the difference, as with powers of a date. Centre "
-            "and scale each covariate before forming its powers or products."
+            "and scale each covariate, before forming any powers or products."
         )
     _refuse_steps(likelihood, best, found.null, rng)
     return found
@@ -155,7 +155,8 @@ def _rank(
     solved = scipy.linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
     null[:, order[:rank]] = -np.where(np.abs(solved) > _LEAST_PART, solved, 0.0).T
     null = null[continuous[order[rank:]]]
-    faint = exact & (distance > _ROUNDED_AWAY[0]) & (distance < _ROUNDED_AWAY[1])
+    least = _TOO_FAINT if likelihood.hints.smooth else _TOO_FAINT_AT_KINKS
+    faint = exact & (distance > _DEPENDENT) & (distance < least)
     suspect = faint | (free & (distance < _NEARLY_LOST))
     doubtful = faint | null[null[:, suspect].any(axis=1)].any(axis=0)
     return Identification(free, null / np.where(np.isinf(norms), 1.0, norms), theta, doubtful)
