@@ -220,6 +220,14 @@ def test_an_uncentred_covariate_is_refused_at_kinks():
         oc.fit(built(lambda: pm.Laplace("y", N("a") + N("b") * (x + 1e9), 1, observed=y)))
 
 
+def test_an_estimate_beside_its_start_is_not_at_infinity():
+    rng = np.random.default_rng(2)
+    x = rng.uniform(-1, 1, (60, 2))
+    y = x @ [1, -0.7] + rng.standard_t(4, 60)
+    fit = oc.fit(built(lambda: pm.Laplace("y", N("a") + x @ N("b", shape=2), H("s"), observed=y)))
+    assert (fit.status, fit.estimate["s"].item()) == ("ok", pytest.approx(1, abs=0.01))
+
+
 def test_a_rounded_number_of_trials_is_refused():
     with pm.Model():
         trials = pt.round(pm.Uniform("trials", 60, 200)).astype("int64")

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import EPS
 from pymc_occam.optimize.bfgs import NO_RIDGE, AscentSettings
-from pymc_occam.optimize.curvature import error_inflation
+from pymc_occam.optimize.curvature import conditional_errors, error_inflation
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
 from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
@@ -213,7 +213,7 @@ def profile_ridge(
     index = np.argmax(relative_error)
     error, way = errors[index], abs(travelled[index])
     reaches = [max(min(error, way), _LEAST_REACH * max(error, way))]
-    if found.non_quadratic:
+    if found.non_quadratic and way > conditional_errors(basis)[index]:
         # The basis then points the way only for a short distance.
         reaches.append(_LEAST_REACH * way)
     ahead = u + np.sign(travelled[index]) * np.outer(reaches, basis @ basis[index]) / error**2
