@@ -319,3 +319,11 @@ def test_a_rival_may_have_its_rows_in_any_order(unit):
     assert table(weighted, large) == pytest.approx(table(logistic(y, x), large), abs=1e-5)
     with pytest.raises(oc.IncomparableError, match="covariates"):
         table(weighted, logistic(y, z))
+
+
+def test_a_row_of_weight_zero_may_not_bound_a_potential():
+    x, y = np.array([-5, 0.2, 0.5, 0.9, 1.0]), np.array([0, 1, 1, 3, 2])
+    with pm.Model() as model:
+        pm.Potential("y", pm.logp(pm.Poisson.dist(pm.Normal("a", 1) + pm.Normal("b") * x), y))
+    with pytest.raises(oc.OccamError, match="Drop those rows"):
+        oc.fit(oc.Candidate(model, potentials={"y": "likelihood"}, weights=[0, 1, 2, 1, 1]))

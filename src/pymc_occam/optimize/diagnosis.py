@@ -90,9 +90,8 @@ def diagnose(
             return objective.value(points, np.zeros(len(points), dtype=int))
 
     top = height(u[None])[0]
-    noise = float(
-        rounding_error(likelihood, theta[None], likelihood.hints.smooth and not constrained)[0]
-    )
+    smooth = likelihood.hints.smooth and not constrained
+    noise = float(rounding_error(likelihood, theta[None], smooth)[0])
     theta_hat, on_bound = _bounds(likelihood, objective, top - _LEVEL - noise)
 
     odd, non_quadratic = np.zeros(space.size, dtype=bool), False
@@ -104,15 +103,14 @@ def diagnose(
         regular = ~(odd | on_bound)[free]
         if not _is_parabola(falls[:, regular]):
             # A curved valley is a parabola only very near its top.
-            non_quadratic = not _is_parabola(
-                _falls(height, u, top, basis, noise, _SHORT_PROBE)[:, regular]
-            )
+            falls = _falls(height, u, top, basis, noise, _SHORT_PROBE)
+            non_quadratic = not _is_parabola(falls[:, regular])
         if likelihood.hints.black_box:
             # It may hide a corner, from which the likelihood falls ever less than a parabola does.
             falls = _falls(height, u, top, basis, noise, _LONG_PROBE)[:, regular]
             non_quadratic |= bool((falls < _FLAT).any())
     odd &= ~on_bound
-    if likelihood.hints.smooth and not constrained and (odd.any() or not non_quadratic):
+    if smooth and (odd.any() or not non_quadratic):
         return Diagnosis(theta_hat, on_bound, odd, np.zeros_like(odd), noise, non_quadratic)
 
     # Where the curvature means nothing, as at a kink, look along the way that was come.
@@ -138,11 +136,11 @@ def _bounds(
     # A redundant coordinate is level everywhere: it is on a bound only if it was driven there.
     driven = np.abs(theta - nearest) < _AT_THE_BOUND * np.abs(likelihood.space.start - nearest)
     on_bound &= objective.free | driven
+    # A variance is zero in any units, however far from its start the data's scale has taken it.
     driven[list(likelihood.space.variances)] = True
     theta_hat = np.where(on_bound & driven, nearest, theta)
-    return (
-        theta_hat if likelihood.log_likelihood(theta_hat[None])[0] >= floor else theta
-    ), on_bound
+    level = likelihood.log_likelihood(theta_hat[None])[0] >= floor
+    return theta_hat if level else theta, on_bound
 
 
 def held_by_prior(likelihood: Likelihood, found: Diagnosis) -> np.ndarray:

@@ -18,11 +18,8 @@ def polish(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagno
     """Climb on without damping, moving only the identified coordinates."""
     same = free.sum() == best.basis.shape[1]
     # Amid rounding error, a curvature that checks out is not worth the risk of another.
-    if (
-        same
-        and found.noise > _NEGLIGIBLE_GAIN
-        and not (found.diverging.any() or found.non_quadratic)
-    ):
+    sound = not (found.diverging.any() or found.non_quadratic)
+    if same and sound and found.noise > _NEGLIGIBLE_GAIN:
         return best
     polished = maximise(likelihood, best.theta, likelihood.counts(), free=free, settings=POLISHING)
     worse = polished.value[0] < best.value[0] - _ASCENT_SLACK or not polished.converged[0]
@@ -31,11 +28,8 @@ def polish(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagno
 
 def newton_step(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: Diagnosis) -> Maxima:
     """One more Newton step doubles the estimate's digits, though no gain can be seen."""
-    if (
-        not free.any()
-        or best.constrained[0]
-        or (found.on_bound | found.diverging | found.kinked).any()
-    ):
+    irregular = (found.on_bound | found.diverging | found.kinked).any() or best.constrained[0]
+    if irregular or not free.any():
         return best
     objective, member = objective_at(likelihood, best.theta[0], free), np.zeros(1, dtype=int)
     u, basis = objective.to_free(best.theta), best.basis[0]
@@ -58,7 +52,5 @@ def is_finished(likelihood: Likelihood, best: Maxima, free: np.ndarray, found: D
         return bool(reached_limit(gain, found.diverging).any())
     objective = objective_at(likelihood, best.theta[0], free)
     slope = objective(objective.to_free(best.theta), np.zeros(1, dtype=int))[1] @ best.basis[0]
-    return (
-        bool(np.sum(slope**2) / 2 < np.clip(found.noise, _NEGLIGIBLE_GAIN, _MOST_EXCUSED))
-        and not found.kinked.any()
-    )
+    excused = np.clip(found.noise, _NEGLIGIBLE_GAIN, _MOST_EXCUSED)
+    return bool(np.sum(slope**2) / 2 < excused) and not found.kinked.any()

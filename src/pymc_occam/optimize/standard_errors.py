@@ -83,17 +83,14 @@ def whitened_scores(optimum: Optimum, likelihood: Likelihood) -> Iterator[np.nda
         return likelihood.terms(optimum.displaced(x))
 
     for part in likelihood.chunks(len(steps)):
-        yield from (
-            np.where(used, central_differences(terms, np.zeros(1), steps[part]), 0.0) / steps[0, 0]
-        )
+        rises = central_differences(terms, np.zeros(1), steps[part])
+        yield from np.where(used, rises, 0.0) / steps[0, 0]
 
 
 def _steps(optimum: Optimum, least: float) -> np.ndarray:
     """Steps of one length along each column of the basis, in standard errors."""
-    u, errors = (
-        optimum.objective.to_free(optimum.theta[None]),
-        np.linalg.norm(optimum.basis, axis=1),
-    )
+    u = optimum.objective.to_free(optimum.theta[None])
+    errors = np.linalg.norm(optimum.basis, axis=1)
     return min(difference_step(u, errors, least).max(initial=least), 1.0) * np.eye(len(errors))
 
 
@@ -141,10 +138,9 @@ def _undetermined(
         directions = directions[directions.any(axis=1)]
         # Moves may cancel: an intercept is steady while a centred one drifts with a slope.
         net = _moved(optimum, at, directions, names)
-        parts = _moved(optimum, at, np.diag(directions.any(axis=0)), names)
-        shares = np.abs(
-            directions[:, directions.any(axis=0)] / (1 + np.abs(at))[directions.any(axis=0)]
-        )
+        used = directions.any(axis=0)
+        parts = _moved(optimum, at, np.diag(used), names)
+        shares = np.abs(directions / (1 + np.abs(at)))[:, used]
         shares /= shares.max(axis=1, keepdims=True, initial=0.0)
         for name in names:
             gross = np.tensordot(shares, np.abs(parts[name]), 1)

@@ -37,11 +37,8 @@ def is_clusterable(dist: Variable | None) -> bool:
 
 def labelled_terms(part: OutcomeTerms) -> Variable:
     """The log-probability of each observation together with each label that it might have."""
-    return (
-        pt.add(*component_scores(part.dist, part.value))
-        if is_clusterable(part.dist)
-        else part.terms
-    )
+    clustered = is_clusterable(part.dist)
+    return pt.add(*component_scores(part.dist, part.value)) if clustered else part.terms
 
 
 def random_labels(

@@ -6,6 +6,7 @@ one support holds all the data, and has a total of one at every parameter point.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -96,10 +97,8 @@ def law_of_choices(
 
 def _law_of_choices(functions: list[RowFunction], scored: np.ndarray) -> Law | None:
     y, rows = functions[0].data, np.flatnonzero(scored)
-    if (
-        len(np.unique(y[scored])) > MOST_LEVELS
-        or not 1 < len(levels := np.unique(y[scored], axis=0)) <= MOST_LEVELS
-    ):
+    few = len(np.unique(y[scored])) <= MOST_LEVELS
+    if not (few and 1 < len(levels := np.unique(y[scored], axis=0)) <= MOST_LEVELS):
         return None
     rows = spread_over(rows, _MOST_ROWS)
     for function in functions:
@@ -125,16 +124,12 @@ class _ScalarCheck:
         natural = map(np.atleast_1d, [0.0, 1.0, -1.0, levels[0], levels[-1]])
         found = [c for c in [*natural, *narrow.constants()] if not np.isnan(c).any()]
         far = levels[0] - reach, levels[-1] + reach
-        self.marks = list({c.tobytes(): np.clip(c, far[0][-1], far[1][-1]) for c in found}.values())
+        self.marks = _distinct(found, far)
         # An end may be in the graph only as its logarithm, its inverse, or a frequency.
         hidden: list[Callable[..., np.ndarray]] = [np.exp, np.reciprocal]
         if any(isinstance(op_of(v), Sin | Cos) for v in self._moving):
             hidden += [lambda c, turn=turn: turn * np.pi / c for turn in (-1, 1, 2)]
-        ends = [
-            *self.marks,
-            *(np.clip(f(c), far[0][-1], far[1][-1]) for c in found for f in hidden),
-        ]
-        ends = list({c.tobytes(): c for c in ends}.values())
+        ends = _distinct([*found, *(f(c) for c in found for f in hidden)], far)
         # The widest come first.
         self.lows = [*far[0][::-1, None], *(c for c in ends if (c <= y)[scored].all())]
         self.highs = [*far[1][::-1, None], *(c for c in ends if (c >= y)[scored].all())]
@@ -373,21 +368,22 @@ class _ScalarCheck:
         return jumps(-1), jumps(1)
 
 
+def _distinct(arrays: list[np.ndarray], far: tuple[np.ndarray, np.ndarray]) -> list[np.ndarray]:
+    """Each array once, cut off at the farthest ends."""
+    cut = (np.clip(x, far[0][-1], far[1][-1]) for x in arrays)
+    return list({x.tobytes(): x for x in cut}.values())
+
+
 def _tolerant(function: LogDensity, levels: np.ndarray) -> LogDensity:
     """A function that looks its values up in a table gives nothing outside the table."""
 
     def call(values: np.ndarray) -> np.ndarray:
-        try:
+        with suppress(IndexError):
             return function(values)
-        except IndexError:
-            top = levels[-1]
-        try:
-            while top < 2 * levels[-1] + MOST_LEVELS:
-                function(np.full_like(values[:1], top + 1))
-                top += 1
-        except IndexError:
-            pass
-        inside = np.clip(values, min(levels[0], 0), top)
-        return np.where(inside == values, function(inside), -np.inf)
+        for top in range(2 * int(levels[-1]) + MOST_LEVELS, int(levels[-1]) - 1, -1):
+            inside = np.clip(values, min(levels[0], 0), top)
+            with suppress(IndexError):
+                return np.where(inside == values, function(inside), -np.inf)
+        raise NotImplementedError("it fails at values among the data")
 
     return call

@@ -41,9 +41,8 @@ def fitted_cells(fit: Fit, prior: ConjugateProcess | None, given: ArrayLike | No
     """The cells of the fit's own data. `given` splits the strata further."""
     likelihood, units = _discrete(fit.likelihood)
     observed = likelihood.observed
-    by_copy = given is not None and len(read_rows(given, "given")) == observed.n > len(
-        observed.rows
-    )
+    length = 0 if given is None else len(read_rows(given, "given"))
+    by_copy = length == observed.n > len(observed.rows)
     if observed.is_weighted and (by_copy or units.name == "trial"):
         likelihood, units = _discrete(likelihood.repeated())
     concentration, base = check_prior(prior), None

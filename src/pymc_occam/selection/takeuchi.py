@@ -55,11 +55,8 @@ def takeuchi_trace(fit: Fit, name: str, units: Units) -> tuple[float, int]:
 
 def _spread_of_scores(fit: Fit, name: str, units: Units) -> float:
     """The units' sum of squared scores about their mean, one direction at a time."""
-    total = 0.0
-    for by_term in whitened_scores(fit.optimum, fit.likelihood):
-        scores = units.sum_terms(name, by_term)
-        total += units.counts @ (scores - np.average(scores, weights=units.counts)) ** 2
-    return float(total)
+    scores = (units.sum_terms(name, x) for x in whitened_scores(fit.optimum, fit.likelihood))
+    return float(sum(units.counts @ (x - np.average(x, weights=units.counts)) ** 2 for x in scores))
 
 
 def _gradients(
