@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_CACHE, chunk_size
-from pymc_occam.errors import FitError
+from pymc_occam.errors import FitError, OccamError
 from pymc_occam.optimize import starts
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.curvature import error_inflation, roughness
@@ -107,11 +108,8 @@ def search(
     own = len(fit.heights)
     fit.measure_noise()
     if explore and not fit.sparing and error_inflation(fit.best.basis[0]).max() > _DAMPED:
-        # Damped ascents stop all along a narrow valley, and each would pass for a new maximum.
-        full_rank = not identify(likelihood, fit.best, rng).null.size
-        likelihood = fit.problem = copy.copy(likelihood)
-        likelihood.hints = replace(likelihood.hints, full_rank=full_rank)
-        fit.extend(fit.leaders, patient)
+        fit.stop_damping(rng)
+        likelihood = fit.problem
     for index in space.breakpoints:
         fit.climb(starts.from_breakpoints(likelihood, fit.best.theta[0], index), patient)
     if explore:
@@ -250,6 +248,15 @@ class _FitSearch(Multistart):
         self.problem = copy.copy(self.problem)
         self.problem.hints = replace(self.problem.hints, noise=noise)
         self._allow_for(noise)
+
+    def stop_damping(self, rng: np.random.Generator) -> None:
+        """Damped ascents stop all along a narrow valley, and each would pass for a new maximum."""
+        # Any refusal must wait for the highest maximum, as this one may be far from the data.
+        with suppress(OccamError):
+            if not identify(self.problem, self.best, rng).null.size:
+                self.problem = copy.copy(self.problem)
+                self.problem.hints = replace(self.problem.hints, full_rank=True)
+                self.extend(self.leaders, AscentSettings())
 
     def refine(self, start: np.ndarray) -> None:
         """Climb the best maximum in full, and make that end the leader."""
