@@ -108,13 +108,15 @@ def random_spelling(rng, data, family, link):
         dist = FAMILIES[data.kind][family](mean, spread)
         return dist if data.limits == (None, None) else pm.Censored.dist(dist, *data.limits)
 
+    bounded = data.kind == "count" and link == "identity" and data.weights is not None
     with pm.Model() as model:
         mean = LINKS[data.kind][link](PREDICTORS[pick(rng, PREDICTORS)](data.X))
         arguments = mean, SPREADS[pick(rng, SPREADS)]()
         if (spelling := rng.random()) < 0.25:
             logp = lambda value, *x: pm.logp(distribution(*x), value)  # noqa: E731
             pm.CustomDist("y", *arguments, logp=logp, observed=data.y, dtype=str(data.y.dtype))
-        elif spelling < 0.35 and data.limits == (None, None):
+        # A row of weight 0 in a Potential is refused if it could bound the parameters.
+        elif spelling < 0.35 and data.limits == (None, None) and not bounded:
             pm.Potential("y", pm.logp(distribution(*arguments), data.y))
             return oc.Candidate(model, weights=data.weights, potentials={"y": "likelihood"})
         else:

@@ -216,6 +216,10 @@ SAME = {
         lambda: pm.Poisson("y", H("m"), observed=COUNTS),
         custom(poisson, COUNTS, H),
     ),
+    "integer arithmetic on counts": (
+        lambda: pm.Geometric("y", 1 / (1 + N("m", 1)), observed=1 + COUNTS),
+        lambda: pm.Potential("y", pm.logp(pm.Geometric.dist(1 / (1 + N("m", 1))), 1 + COUNTS)),
+    ),
     "censored counts": (capped_poisson, custom(capped_terms, np.minimum(COUNTS, 4), H)),
     "a table of probabilities": (
         lambda: pm.Categorical("y", pm.Dirichlet("p", np.ones(3)), observed=COUNTS % 3),

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Constant, Variable, clone_replace
 from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
@@ -154,7 +154,12 @@ def _as_data(
         if others is not inputs and np.allclose(others[0].data, value, rtol=1e-9, atol=0)
         for v in others
     }
-    return substitute([terms], tied)[0], inputs, data
+    [terms] = substitute([terms], tied)
+    if is_index or y.dtype.startswith("float"):
+        return terms, inputs, data
+    # Integer arithmetic would truncate the values between the data.
+    real = pt.constant(data, dtype="float64")
+    return clone_replace(terms, dict.fromkeys(inputs, real), rebuild_strict=False), [real], data
 
 
 def _law_of(
