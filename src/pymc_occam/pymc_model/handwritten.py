@@ -15,7 +15,7 @@ from pymc_occam.graph.traversal import op_of, strip_views
 from pymc_occam.notes import ModelNote, Note
 from pymc_occam.pymc_model.law import UNEXPECTED, Law, NotNormalisedError, Point
 from pymc_occam.pymc_model.normalisation import find_law
-from pymc_occam.pymc_model.outcomes import OutcomeTerms, potential_terms
+from pymc_occam.pymc_model.outcomes import OutcomeTerms
 from pymc_occam.pymc_model.potentials import potential_law
 
 _log = logging.getLogger(__name__)
@@ -110,14 +110,10 @@ def _with_constant(part: OutcomeTerms, law: Law) -> OutcomeTerms:
 
 
 def _potential(part: OutcomeTerms, points: list[Point]) -> tuple[OutcomeTerms, Law]:
-    old = part.outcome
-    law, data = potential_law(part.terms, old.values.shape, points)
-    values = old.values if data is None else data.astype(float)
-    if values.shape != old.values.shape:
-        if old.weights is not None:
-            raise NotImplementedError("it scores vectors, and has weights")
-        part = potential_terms(old.name, old.dims, part.terms, values.shape)
-    kinds = law.kinds.reshape(values.shape).astype(np.int8)
+    outcome = part.outcome
+    law, data = potential_law(part.terms, outcome.values.shape, points)
+    kinds = law.kinds.reshape(outcome.values.shape).astype(np.int8)
     at_end = None if law.at_end is None else law.at_end.reshape(kinds.shape)
-    outcome = replace(part.outcome, values=values, kinds=kinds, at_end=at_end)
+    values = outcome.values if data is None else data.astype(float)
+    outcome = replace(outcome, values=values, kinds=kinds, at_end=at_end)
     return _with_constant(replace(part, outcome=outcome), law), law

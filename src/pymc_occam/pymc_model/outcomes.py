@@ -166,30 +166,22 @@ def score_observed(observed: Observed, at: StartingPoint) -> OutcomeTerms:
 
 def _score_potential(potential: NamedExpression, at: StartingPoint) -> OutcomeTerms:
     """Each element is one observation, even if the user has summed them."""
-    terms = strip_views(potential.expression)
+    terms, dims = strip_views(potential.expression), potential.dims
     while isinstance(op_of(terms), Sum) and not terms.ndim:
         terms = strip_views(terms.owner.inputs[0])
-    dims = potential.dims if len(potential.dims) == terms.ndim else ()
-    return potential_terms(potential.name, dims, terms, at(terms).shape)
-
-
-def potential_terms(
-    name: str, dims: tuple[str | None, ...], terms: Variable, shape: tuple[int, ...]
-) -> OutcomeTerms:
-    """A Potential as an outcome of unknown data. Any axes that its terms lack are scored as one."""
-    core_ndim = len(shape) - terms.ndim
+    shape = at(terms).shape
     outcome = Outcome(
-        name=name,
+        name=potential.name,
         family="Potential",
-        dims=dims + (None,) * (len(shape) - len(dims)),
+        dims=dims if len(dims) == len(shape) else (None,) * len(shape),
         observed=np.zeros(shape),
         values=np.full(shape, np.nan),
         kinds=np.full(shape, Kind.UNKNOWN, dtype=np.int8),
         given=np.zeros(shape, dtype=bool),
-        core_ndim=core_ndim,
-        term_keys=2 * flat_positions(shape)[(..., *(0,) * core_ndim)].ravel(),
+        core_ndim=0,
+        term_keys=2 * flat_positions(shape).ravel(),
     )
-    return OutcomeTerms(outcome, pt.TensorType("float64", shape)(name), terms, None)
+    return OutcomeTerms(outcome, pt.TensorType("float64", shape)(potential.name), terms, None)
 
 
 def _trials(observed: Observed, dist: Variable, at: StartingPoint) -> np.ndarray | None:

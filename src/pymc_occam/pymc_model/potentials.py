@@ -6,6 +6,7 @@ has a vector for every term. A Potential is called wrong only if its data cannot
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -39,18 +40,15 @@ def potential_law(
         wider = (
             v for v in constants if v.ndim > len(shape) and v.data.shape[: len(shape)] == shape
         )
-        laws = []
         for _, inputs in sorted(_copies(wider).items())[:_MOST_ARRAYS]:
             data = inputs[0].data.astype(float)
             try:
-                laws.append(
-                    (find_law(terms, inputs, data, np.ones(data.shape, bool), points), data)
-                )
+                law = find_law(terms, inputs, data, np.ones(data.shape, dtype=bool), points)
             except (NotNormalisedError, *UNEXPECTED) as error:
                 _log.debug("An array of a Potential is not a vector for each term: %s", error)
-        if not laws:
-            raise
-        return laws[0][0], laws[0][1] + (np.nan if laws[1:] else 0)
+            else:
+                return replace(_throughout(law.kinds.flat[0], shape), missing=law.missing), None
+        raise
 
 
 def _with_slices_taken(terms: Variable, shape: tuple[int, ...]) -> Variable:

@@ -309,5 +309,5 @@ def _notes(
             imputed = any(variable.imputes == outcome.name for variable in hidden)
             code = ModelNote.AVERAGED if imputed else ModelNote.MISSING
             yield code(name=outcome.name, count=missing)
-        if outcome.family == "Potential" and not outcome.core_ndim:
+        if outcome.family == "Potential":
             yield ModelNote.POTENTIAL_ROWS(name=outcome.name, count=outcome.values.size)

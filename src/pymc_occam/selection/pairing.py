@@ -332,6 +332,12 @@ def _difference(first: ObservedData, second: ObservedData, by_label: bool) -> st
             "under the same coords or index. If one models a transformation such as log y, pass "
             "it as Candidate(model, log_jacobian=-np.log(y))."
         )
+    if len(x) != len(y) and any(o.family == "Potential" for o in first.outcomes + second.outcomes):
+        return (
+            f"have different data: {len(x):,} values against {len(y):,}, where each element of a "
+            "Potential is one value. Give it a term for each of the other's values; or, if it "
+            "scores vectors, write it as a CustomDist with `observed=`."
+        )
     if len(x) != len(y):
         return (
             f"have different data: {len(x):,} values against {len(y):,}. Give every "
