@@ -148,6 +148,8 @@ def search(
     crowd = np.sum(fit.independent & close)
     if unconfirmed and crowd < _CROWD and not near[:own].any():
         # Rounding error makes false maxima too, and has a better remedy.
+        if fit.tie > _NEAR and fit.top[0] > 0:  # So high and so noisy, it is a perfect fit.
+            raise FitError(explain_unbounded(likelihood, fit.best))
         identify(likelihood, fit.best, rng)
         raise FitError(
             f"The likelihood has so many maxima that {len(fit.heights)} starts kept finding new "
