@@ -3,16 +3,17 @@
 import copy
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_CACHE, chunk_size
-from pymc_occam.errors import FitError
+from pymc_occam.errors import FitError, OccamError
 from pymc_occam.optimize import starts
 from pymc_occam.optimize.bfgs import AscentSettings
-from pymc_occam.optimize.curvature import roughness
+from pymc_occam.optimize.curvature import error_inflation, roughness
 from pymc_occam.optimize.identification import identify
 from pymc_occam.optimize.maximise import Maxima
 from pymc_occam.optimize.multistart import (
@@ -24,15 +25,14 @@ from pymc_occam.optimize.multistart import (
     Starts,
 )
 from pymc_occam.optimize.objective import Objective
+from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
 from pymc_occam.optimize.singularities import (
-    NOISE_MARGIN,
     SpikeTest,
     can_collapse,
     collapsed,
     explain_impossible,
     explain_unbounded,
     refuse_infinite_density,
-    rounding_error,
 )
 
 # Passes for any random start, for one that might take the lead, and for the final leaders.
@@ -47,6 +47,8 @@ _SCREENING, _LATER_SCREENING = 2, 32
 _PATIENCE = 2
 # Fits to subsets take a row for each coordinate, and cost too much beyond so many.
 _MOST_SUBSAMPLED = 30
+# An inflation of a standard error at which the ascents' usual ridge begins to slow them.
+_DAMPED = 3e5
 # A scan is repeated from the best point while it gains, at most so often.
 _MOST_SWEEPS = 10
 # An unconfirmed search goes on while the next start is this likely to find a new maximum.
@@ -105,6 +107,9 @@ def search(
     fit.climb(starts.from_choices(space, start), first, basis)
     own = len(fit.heights)
     fit.measure_noise()
+    if explore and not fit.sparing and error_inflation(fit.best.basis[0]).max() > _DAMPED:
+        fit.stop_damping(rng)
+        likelihood = fit.problem
     for index in space.breakpoints:
         fit.climb(starts.from_breakpoints(likelihood, fit.best.theta[0], index), patient)
     if explore:
@@ -143,6 +148,8 @@ def search(
     crowd = np.sum(fit.independent & close)
     if unconfirmed and crowd < _CROWD and not near[:own].any():
         # Rounding error makes false maxima too, and has a better remedy.
+        if fit.tie > _NEAR and fit.top[0] > 0:  # So high and so noisy, it is a perfect fit.
+            raise FitError(explain_unbounded(likelihood, fit.best))
         identify(likelihood, fit.best, rng)
         raise FitError(
             f"The likelihood has so many maxima that {len(fit.heights)} starts kept finding new "
@@ -243,6 +250,15 @@ class _FitSearch(Multistart):
         self.problem = copy.copy(self.problem)
         self.problem.hints = replace(self.problem.hints, noise=noise)
         self._allow_for(noise)
+
+    def stop_damping(self, rng: np.random.Generator) -> None:
+        """Damped ascents stop all along a narrow valley, and each would pass for a new maximum."""
+        # Any refusal must wait for the highest maximum, as this one may be far from the data.
+        with suppress(OccamError):
+            if not identify(self.problem, self.best, rng).null.size:
+                self.problem = copy.copy(self.problem)
+                self.problem.hints = replace(self.problem.hints, full_rank=True)
+                self.extend(self.leaders, AscentSettings())
 
     def refine(self, start: np.ndarray) -> None:
         """Climb the best maximum in full, and make that end the leader."""

@@ -52,16 +52,14 @@ def _delta_method(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndar
 
 
 def _propagated(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """The length of each element's slopes along the basis."""
-    steps = _steps(optimum, _STEP)
+    """The length of each element's slopes along the basis, with what is on a bound held there."""
+    steps, held = _steps(optimum, _STEP), optimum.diagnosis.on_bound
     ahead, behind = (
-        optimum.likelihood.natural(optimum.displaced(x), names) for x in (steps, -steps)
+        optimum.likelihood.natural(np.where(held, optimum.theta_hat, optimum.displaced(x)), names)
+        for x in (steps, -steps)
     )
-    rises = {name: ahead[name] - behind[name].astype(float) for name in names}
-    return {
-        name: np.linalg.norm(x, axis=0) / (2 * steps.max(initial=_STEP))
-        for name, x in rises.items()
-    }
+    step = 2 * steps.max(initial=_STEP)
+    return {x: np.linalg.norm(ahead[x] - behind[x].astype(float), axis=0) / step for x in names}
 
 
 def _along_constraints(optimum: Optimum, names: tuple[str, ...]) -> dict[str, np.ndarray] | None:
@@ -85,17 +83,14 @@ def whitened_scores(optimum: Optimum, likelihood: Likelihood) -> Iterator[np.nda
         return likelihood.terms(optimum.displaced(x))
 
     for part in likelihood.chunks(len(steps)):
-        yield from (
-            np.where(used, central_differences(terms, np.zeros(1), steps[part]), 0.0) / steps[0, 0]
-        )
+        rises = central_differences(terms, np.zeros(1), steps[part])
+        yield from np.where(used, rises, 0.0) / steps[0, 0]
 
 
 def _steps(optimum: Optimum, least: float) -> np.ndarray:
     """Steps of one length along each column of the basis, in standard errors."""
-    u, errors = (
-        optimum.objective.to_free(optimum.theta[None]),
-        np.linalg.norm(optimum.basis, axis=1),
-    )
+    u = optimum.objective.to_free(optimum.theta[None])
+    errors = np.linalg.norm(optimum.basis, axis=1)
     return min(difference_step(u, errors, least).max(initial=least), 1.0) * np.eye(len(errors))
 
 
@@ -143,10 +138,9 @@ def _undetermined(
         directions = directions[directions.any(axis=1)]
         # Moves may cancel: an intercept is steady while a centred one drifts with a slope.
         net = _moved(optimum, at, directions, names)
-        parts = _moved(optimum, at, np.diag(directions.any(axis=0)), names)
-        shares = np.abs(
-            directions[:, directions.any(axis=0)] / (1 + np.abs(at))[directions.any(axis=0)]
-        )
+        used = directions.any(axis=0)
+        parts = _moved(optimum, at, np.diag(used), names)
+        shares = np.abs(directions / (1 + np.abs(at)))[:, used]
         shares /= shares.max(axis=1, keepdims=True, initial=0.0)
         for name in names:
             gross = np.tensordot(shares, np.abs(parts[name]), 1)

@@ -5,7 +5,8 @@ constant in its graph is tried as an end, and as the place of a point mass. The 
 one support holds all the data, and has a total of one at every parameter point.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,14 +17,7 @@ from pytensor.scalar.math import GammaLn
 
 from pymc_occam.core.numerics import EPS
 from pymc_occam.core.observed import Kind
-from pymc_occam.core.total_mass import (
-    TINY,
-    Cells,
-    LogDensity,
-    density_of,
-    integrate,
-    sum_lattice,
-)
+from pymc_occam.core.total_mass import TINY, Cells, LogDensity, density_of, integrate, sum_lattice
 from pymc_occam.graph.row_function import RowFunction
 from pymc_occam.graph.traversal import dependents, op_of
 from pymc_occam.pymc_model.law import (
@@ -38,6 +32,8 @@ from pymc_occam.pymc_model.vector_law import vector_law
 
 # Totals that agree as closely as this are one constant, and logarithms this close are equal.
 _SAME_TOTAL, _SAME_LOG = 1e-5, 1e-9
+# The most by which a quadrature's error may explain a total above one.
+_MOST_EXCESS = 0.05
 # Beyond the data, in multiples of their range, the ends that stand for infinity. There are
 # several, since heavy tails need the farthest, and rounding spoils many formulas long before it.
 _REACHES = np.array([1e1, 1e3, 1e6, 1e12, 1e100])
@@ -62,7 +58,9 @@ class _Totals:
         """By lower and upper end, whether all the masked rows have a total of one."""
         excess, error = self.mass[..., rows] - 1, self.error[..., rows]
         # An error may hide any shortfall, but what has been found is there.
-        fits = (excess <= TOLERANCE + np.minimum(error, 0.05)) & (-excess <= TOLERANCE + error)
+        fits = (excess <= TOLERANCE + np.minimum(error, _MOST_EXCESS)) & (
+            -excess <= TOLERANCE + error
+        )
         return fits.all(axis=(0, 3))
 
 
@@ -99,10 +97,8 @@ def law_of_choices(
 
 def _law_of_choices(functions: list[RowFunction], scored: np.ndarray) -> Law | None:
     y, rows = functions[0].data, np.flatnonzero(scored)
-    if (
-        len(np.unique(y[scored])) > MOST_LEVELS
-        or not 1 < len(levels := np.unique(y[scored], axis=0)) <= MOST_LEVELS
-    ):
+    few = len(np.unique(y[scored])) <= MOST_LEVELS
+    if not (few and 1 < len(levels := np.unique(y[scored], axis=0)) <= MOST_LEVELS):
         return None
     rows = spread_over(rows, _MOST_ROWS)
     for function in functions:
@@ -128,16 +124,12 @@ class _ScalarCheck:
         natural = map(np.atleast_1d, [0.0, 1.0, -1.0, levels[0], levels[-1]])
         found = [c for c in [*natural, *narrow.constants()] if not np.isnan(c).any()]
         far = levels[0] - reach, levels[-1] + reach
-        self.marks = list({c.tobytes(): np.clip(c, far[0][-1], far[1][-1]) for c in found}.values())
+        self.marks = _distinct(found, far)
         # An end may be in the graph only as its logarithm, its inverse, or a frequency.
         hidden: list[Callable[..., np.ndarray]] = [np.exp, np.reciprocal]
         if any(isinstance(op_of(v), Sin | Cos) for v in self._moving):
             hidden += [lambda c, turn=turn: turn * np.pi / c for turn in (-1, 1, 2)]
-        ends = [
-            *self.marks,
-            *(np.clip(f(c), far[0][-1], far[1][-1]) for c in found for f in hidden),
-        ]
-        ends = list({c.tobytes(): c for c in ends}.values())
+        ends = _distinct([*found, *(f(c) for c in found for f in hidden)], far)
         # The widest come first.
         self.lows = [*far[0][::-1, None], *(c for c in ends if (c <= y)[scored].all())]
         self.highs = [*far[1][::-1, None], *(c for c in ends if (c >= y)[scored].all())]
@@ -205,11 +197,8 @@ class _ScalarCheck:
                     parts.append(self._sums(functions, rows, 1.0))
                 else:
                     parts.append(self._integrals(functions, rows))
-            mass, error = (
-                never + sum(x.mass for x in parts),
-                never * 0 + sum(x.error for x in parts),
-            )
-            fits = _Totals(mass, error).supports(np.ones(len(rows), dtype=bool))
+            mass, error = never + sum(x.mass for x in parts), sum(x.error for x in parts)
+            fits = _Totals(mass, never * 0 + error).supports(np.ones(len(rows), dtype=bool))
             if parts and fits.any():
                 kinds = np.where(censored, Kind.RIGHT_CENSORED, Kind.MASS * self.integer)
                 return Law(kinds, censored, joint=len(parts) > 1)
@@ -244,9 +233,10 @@ class _ScalarCheck:
     def _density_kinds(self, supports: np.ndarray) -> np.ndarray:
         """A mass is where the function jumps on each side that is in the support."""
         marked = np.any([self.y == c for c in self.marks], axis=0)
-        left, right = self._jumps(self.functions[0], self.y[None])
+        # At one point, a mass and the density beside it may be equal by chance.
+        left, right = np.any([self._jumps(f, self.y[None]) for f in self.functions], axis=0)[:, 0]
         low, high = self._at_ends(supports)
-        atoms = marked & (left[0] | low) & (right[0] | high) & (left[0] | right[0])
+        atoms = marked & (left | low) & (right | high) & (left | right)
         return np.where(atoms, Kind.MASS, Kind.DENSITY)
 
     def _at_ends(self, supports: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -263,6 +253,7 @@ class _ScalarCheck:
             return True
         cells = self._lattice(self.narrow.on_rows(rows), rows, step)
         mass, _ = cells.between(*self._ends(rows))
+        # A density this high at one whole number is too narrow to sum to one by chance.
         peaked = (cells.mass > 0.6) & (cells.mass <= 1)
         return bool(peaked.any() and (np.abs(mass - 1) < _SAME_TOTAL).all(axis=2).any())
 
@@ -341,27 +332,23 @@ class _ScalarCheck:
         return _Totals(*np.stack([x.between(*self._ends(rows)) for x in cells], axis=1))
 
     def _integrals(self, functions: list[RowFunction], rows: np.ndarray) -> _Totals:
-        return _Totals(*np.stack(list(self._each_integral(functions, rows)), axis=1))
-
-    def _each_integral(
-        self, functions: list[RowFunction], rows: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        lows, highs = self._ends(rows)
+        (lows, highs), totals = self._ends(rows), []
         marks = np.sort(self._at(self.marks, rows), axis=0)
         distinct = np.diff(marks, axis=0, prepend=-np.inf) > 0
+        above, below = marks > lows[:, None, None], marks < highs[:, None]
+        on_low, on_high = marks == lows[:, None, None], marks == highs[:, None]
+        # Where no datum lies, the value at an end may be only a guard against NaN.
+        seen = np.isin(marks, self.levels) | (np.ptp(marks, axis=1, keepdims=True) > 0)
         for function in functions:
             own, places = function.on_rows(rows), function.arguments(rows)[:_MOST_ANCHORS]
             places = np.clip(places, lows[0], highs[0])
             anchors = np.unique(np.vstack([self.y[rows], lows, highs, marks, places]), axis=0)
             mass, error = integrate(own, anchors).between(lows, highs)
             heights, (left, right) = density_of(own(marks)) * distinct, self._jumps(own, marks)
-            above, below = marks > lows[:, None, None], marks < highs[:, None]
-            on_low, on_high = marks == lows[:, None, None], marks == highs[:, None]
-            inner = (heights * left * right * above * below).sum(axis=2)
             at_ends = heights * (on_low * right * below + on_high * left * above)
-            # Where no datum lies, the value at an end may be only a guard against NaN.
-            seen = np.isin(marks, self.levels) | (np.ptp(marks, axis=1, keepdims=True) > 0)
-            yield mass + inner + (at_ends * seen).sum(axis=2), error + (at_ends * ~seen).sum(axis=2)
+            mass = mass + (heights * left * right * above * below + at_ends * seen).sum(axis=2)
+            totals.append((mass, error + (at_ends * ~seen).sum(axis=2)))
+        return _Totals(*np.stack(totals, axis=1))
 
     def _nudge(self, x: np.ndarray) -> np.ndarray:
         """A step that leaves the tolerance of `isclose`, unless the data are as fine as that."""
@@ -381,21 +368,22 @@ class _ScalarCheck:
         return jumps(-1), jumps(1)
 
 
+def _distinct(arrays: list[np.ndarray], far: tuple[np.ndarray, np.ndarray]) -> list[np.ndarray]:
+    """Each array once, cut off at the farthest ends."""
+    cut = (np.clip(x, far[0][-1], far[1][-1]) for x in arrays)
+    return list({x.tobytes(): x for x in cut}.values())
+
+
 def _tolerant(function: LogDensity, levels: np.ndarray) -> LogDensity:
     """A function that looks its values up in a table gives nothing outside the table."""
 
     def call(values: np.ndarray) -> np.ndarray:
-        try:
+        with suppress(IndexError):
             return function(values)
-        except IndexError:
-            top = levels[-1]
-        try:
-            while top < 2 * levels[-1] + MOST_LEVELS:
-                function(np.full_like(values[:1], top + 1))
-                top += 1
-        except IndexError:
-            pass
-        inside = np.clip(values, min(levels[0], 0), top)
-        return np.where(inside == values, function(inside), -np.inf)
+        for top in range(2 * int(levels[-1]) + MOST_LEVELS, int(levels[-1]) - 1, -1):
+            inside = np.clip(values, min(levels[0], 0), top)
+            with suppress(IndexError):
+                return np.where(inside == values, function(inside), -np.inf)
+        raise NotImplementedError("it fails at values among the data")
 
     return call

@@ -48,6 +48,12 @@ class OutcomeTerms:
         """Whether anything but PyMC's own code gives its log-probability."""
         return self.dist is None or not is_standard(self.dist)
 
+    @property
+    def may_be_total(self) -> bool:
+        """Whether a term that is written by hand may be the sum of many observations' own."""
+        unknown = self.dist is None and np.isnan(self.outcome.values).all()
+        return bool(unknown or (self.outcome.core_ndim and self.is_handwritten))
+
 
 @dataclass(frozen=True, eq=False)
 class StartingPoint:
@@ -62,11 +68,11 @@ class StartingPoint:
     def shapes(self, expressions: list[Variable]) -> list[tuple[int, ...]]:
         return Program(self.starts, expressions, self.data).shapes
 
-    def nearby(self) -> "StartingPoint":
+    def nearby(self, spread: float = 1e-3) -> "StartingPoint":
         """A point in general position, at which no coefficient is zero."""
         rng = np.random.default_rng(0)
         moved = {
-            x: start - 1e-3 * rng.random(start.shape) * np.where(start, start, -1)
+            x: start - spread * rng.random(start.shape) * np.where(start, start, -1)
             for x, start in self.starts.items()
             if start.dtype.kind == "f"
         }

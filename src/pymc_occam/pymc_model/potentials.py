@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Constant, Variable, clone_replace
 from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
@@ -143,7 +143,7 @@ def _as_data(
     is_index = y.dtype.startswith(("int", "uint")) and (y in indices or has_loop(terms))
     data = y.data.astype(int if is_index else float)
     z = y.astype("float64")
-    forms = [z, 1 - z, z**2, pt.log(z), pt.log1p(-z), pt.gammaln(z + 1)]
+    forms = [z, 1 - z, 1 + z, z**2, pt.log(z), pt.log1p(-z), pt.gammaln(z + 1)]
     forms += [-form for form in forms]
     tied = {
         v: pt.specify_shape(form.astype(v.dtype), data.shape)
@@ -152,7 +152,12 @@ def _as_data(
         if others is not inputs and np.allclose(others[0].data, value, rtol=1e-9, atol=0)
         for v in others
     }
-    return substitute([terms], tied)[0], inputs, data
+    [terms] = substitute([terms], tied)
+    if is_index or y.dtype.startswith("float"):
+        return terms, inputs, data
+    # Integer arithmetic would truncate the values between the data.
+    real = pt.constant(data, dtype="float64")
+    return clone_replace(terms, dict.fromkeys(inputs, real), rebuild_strict=False), [real], data
 
 
 def _law_of(
