@@ -10,6 +10,7 @@ import pymc as pm
 import pytest
 import statsmodels.api as sm
 from scipy import stats
+from statsmodels.tools.numdiff import approx_hess
 
 import pymc_occam as oc
 from models import binomial, built, lognormal, normal, regression, with_intercept
@@ -89,6 +90,21 @@ def test_tic_is_refused_where_two_units_share_each_parameter():
     y = np.random.default_rng(0).normal(size=200)
     with pytest.raises(oc.UnsupportedModelError, match="so few rows"):
         oc.compare({"pairs": means_by(np.arange(200) // 2, y)}, penalty="tic")
+
+
+def test_tic_of_an_estimate_near_a_bound():
+    kicks = np.repeat(range(5), [109, 65, 22, 3, 1])
+    with pm.Model() as model:
+        pm.ZeroInflatedPoisson("y", pm.Beta("psi", 1, 1), pm.HalfFlat("mu"), observed=kicks)
+    peer = sm.ZeroInflatedPoisson(kicks, np.ones((200, 1))).fit(
+        disp=0, method="nm", xtol=1e-9, maxiter=999
+    )
+    scores = peer.model.score_obs(peer.params)
+    trace = np.trace(
+        np.linalg.solve(-approx_hess(peer.params, peer.model.loglike), scores.T @ scores)
+    )
+    penalty = oc.compare({"m": model}, penalty="tic").table["penalty"].item()
+    assert penalty == pytest.approx(trace, abs=0.01)
 
 
 def test_tic_of_a_wrong_model_with_heavy_tails_is_still_the_sandwich():

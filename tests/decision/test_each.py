@@ -365,3 +365,17 @@ def test_what_is_missing_is_noted_and_a_bound_is_exact():
     assert "no observation are left out: 1, such as b" in notes
     assert "Missing values of 'y' are left out: 3" in notes
     assert result.estimates["m"]["p"][0] == 0
+
+
+def test_an_unchecked_likelihood_beside_a_checked_one_has_no_winner():
+    hits, people = np.array([3, 9, 14]), {"person": PEOPLE}
+    with pm.Model(coords=people) as checked:
+        pm.Binomial("y", 20, Uniform("p", dims="person"), observed=hits, dims="person")
+    with pm.Model(coords=people) as kernel:
+        p = Uniform("p", dims="person")
+        pm.Potential("y", hits * pt.log(p) + (20 - hits) * pt.log1p(-p), dims="person")
+    kernel = oc.Candidate(kernel, potentials={"y": "likelihood"})
+    result = oc.compare_each({"checked": checked, "kernel": kernel}, "person")
+    assert result.best.isna().all()
+    assert result["a"].best is None
+    assert "could not be checked" in str(result)

@@ -442,6 +442,7 @@ def test_what_cannot_be_checked_gets_no_probability(build, penalty):
     if penalty == "aic":
         assert result.best is None
         assert oc.from_datatree(result.to_datatree()).best is None
+        assert oc.criteria(result.fits, penalties="bic").best["bic"] is None
     assert compare(normalised=True).table["p_best"].notna().all()
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.core.numerics import IN_MEMORY, chunk_size
+from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.frequencies import coordinates
@@ -159,13 +159,16 @@ class Refitter:
             # allow it three times that, a nat for each parameter, and five to spare.
             gain = search.top - height(optimum.theta)
             reach = 5 + optimum.k + 3 * np.where(np.isnan(gain), np.inf, gain)
-            for rival in self.rivals:
-                search.climb(at(rival, everyone[~(height(rival) + reach < search.top)]))
+            tried = [at(x, everyone[~(height(x) + reach < search.top)]) for x in self.rivals]
+            for part in chunks(len(tried), len(everyone), self.block_size):
+                search.climb(Starts.joined(tried[part]))
         if self.rugged and data is None:
             search.climb(_own_starts(optimum, weights, np.random.default_rng(2)))
         best = self._best(search)
         for point in (optimum.theta, likelihood.space.start):
             if not best.converged.all():
+                # An unfinished leader may yet prove to be on its way up a spike.
+                search.extend(search.leaders[~best.converged], self.settings)
                 search.climb(at(point, everyone[~best.converged]))
                 best = self._best(search)
         return best

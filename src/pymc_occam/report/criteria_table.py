@@ -31,6 +31,7 @@ class Criteria(pd.DataFrame):
         table.attrs = {
             "scale": "utility",
             "k": k,
+            "incomparable": [key for key, column in columns.items() if not column.comparable],
             "reasons": {key: dict(column.reasons) for key, column in columns.items()},
             "notes": in_words((*notes, *_by_penalty({key: x.notes for key, x in columns.items()}))),
         }
@@ -47,12 +48,12 @@ class Criteria(pd.DataFrame):
 
     @property
     def best(self) -> pd.Series:
-        """Each criterion's winner; None if one of its cells is unknown or none is finite."""
+        """Each criterion's winner; None if a cell is unknown or unchecked, or none is finite."""
         k = np.array([self.attrs.get("k", {}).get(name, 0.0) for name in self.index])
         names = list(self.index)
         winners = [
             names[best_first(column, k, names)[0]] if is_decided(column) else None
-            for column in self.utilities().to_numpy().T
+            for column in self._contested()
         ]
         return pd.Series(winners, self.columns, dtype=object, name="best")
 
@@ -110,7 +111,12 @@ class Criteria(pd.DataFrame):
 
     def winning(self) -> np.ndarray:
         """Mask of each column's winning cell, and of any that are tied with it."""
-        return shares_of_wins(self.utilities().to_numpy().T).T > 0
+        return shares_of_wins(self._contested()).T > 0
+
+    def _contested(self) -> np.ndarray:
+        """The utilities by criterion, but NaN where they are not known to be on one scale."""
+        incomparable = self.columns.isin(self.attrs.get("incomparable", ()))
+        return np.where(incomparable, np.nan, self.utilities().to_numpy()).T
 
     def __repr__(self) -> str:
         if not self._is_numeric():

@@ -33,11 +33,15 @@ from pymc_occam.selection.units import UnitChoice, Units
 
 @dataclass
 class Criterion:
-    """One criterion: the utilities that it gave, and why any other is missing or infinite."""
+    """One criterion: the utilities that it gave, and why any other is missing or infinite.
+
+    They are not `comparable` if one may lack a constant that another has.
+    """
 
     utility: dict[str, float] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+    comparable: bool = True
 
 
 def fitted_column(
@@ -57,7 +61,7 @@ def fitted_column(
     possible = replace(fitted, fits={name: fitted.fits[name] for name in values})
     ranking = Ranking(scores, compute_penalties(penalty, possible, runner, values))
     notes = (*ranking.penalties.notes, *ranking.close_calls())
-    return Criterion(ranking.table["utility"].to_dict(), reasons, notes)
+    return Criterion(ranking.table["utility"].to_dict(), reasons, notes, not scores.unchecked)
 
 
 def trace_columns(
@@ -112,7 +116,7 @@ def posterior_column(
     count = round(scores.units.counts.sum())
     if fitted and scores.posterior and count != fitted.counts.sum():
         notes.append(PosteriorNote.OTHER_UNIT(count=count, unit=scores.unit, fitted=fitted.name))
-    return replace(column, notes=tuple(notes))
+    return replace(column, notes=tuple(notes), comparable=not scores.unchecked)
 
 
 def _checked(draws: Trace, modelled: ObservedData, unit: UnitChoice) -> Trace:
@@ -128,11 +132,8 @@ def _checked(draws: Trace, modelled: ObservedData, unit: UnitChoice) -> Trace:
             "the trace that was sampled from this model."
         ) from error
     # Only the model knows its masses from its densities, and so which rows take a Jacobian.
-    observed, own, theirs = (
-        paired.datasets["trace"],
-        paired.entries["trace"],
-        paired.entries["model"],
-    )
+    observed, own = paired.datasets["trace"], paired.entries["trace"]
+    theirs = paired.entries["model"]
     kinds, at_end = observed.kinds.copy(), observed.at_end.copy()
     kinds[own], at_end[own] = modelled.kinds[theirs], modelled.at_end[theirs]
     parts = zip(observed.outcomes, *map(observed.by_outcome, (kinds, at_end)), strict=True)

@@ -151,12 +151,16 @@ class GroupRanking:
     @cached_property
     def decided(self) -> np.ndarray:
         """Mask of the groups with a winner, which alone are summarised."""
-        return np.array([is_decided(row) for row in self.each.to_numpy()])
+        # A likelihood that could not be checked may lack a constant that its rivals have.
+        unchecked = self.scores.status == Status.UNRELIABLE
+        comparable = unchecked.all(axis=1) | ~unchecked.any(axis=1)
+        return comparable & [is_decided(row) for row in self.each.to_numpy()]
 
     @cached_property
     def best(self) -> pd.Series:
         names, rows = self.scores.names, zip(self.each.to_numpy(), self.scores.k, strict=True)
-        winners = [names[best_first(x, k, names)[0]] if is_decided(x) else None for x, k in rows]
+        leaders = (names[best_first(x, k, names)[0]] for x, k in rows)
+        winners = [x if known else None for x, known in zip(leaders, self.decided, strict=True)]
         return pd.Series(winners, self.each.index, dtype=object, name="best")
 
     @cached_property

@@ -10,7 +10,7 @@ import xarray as xr
 from pymc_occam.core.groups import GroupedModel
 from pymc_occam.core.sparse import ranks_within
 from pymc_occam.errors import FitError, OccamError, for_each, for_each_name
-from pymc_occam.notes import GroupNote, Note
+from pymc_occam.notes import GroupNote, ModelNote, Note
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.optimize.optimum import find_optimum
 from pymc_occam.optimize.status import Status
@@ -66,13 +66,18 @@ class FittedGroups(Cloudpickled):
         def table(field: str) -> np.ndarray:
             return np.column_stack([getattr(fits, field) for fits in self.fits.values()])
 
+        status = table("status").astype(str).astype(object)
+        doubted = {note.models[0] for note in notes if note.code is ModelNote.UNCHECKED}
+        unchecked = [name in doubted and len(self.models) > 1 for name in self.models]
+        status[(status != Status.FAILED) & unchecked] = str(Status.UNRELIABLE)
+
         return GroupScores(
             by=by,
             labels=labels,
             names=tuple(self.models),
             log_score=np.column_stack(totals),
             k=table("k"),
-            status=table("status").astype(str).astype(object),
+            status=status,
             reasons=table("reasons"),
             n=np.min(sizes, axis=0).round().astype(int),
             unit=units.name,

@@ -35,7 +35,7 @@ def takeuchi_trace(fit: Fit, name: str, units: Units) -> tuple[float, int]:
             " ".join(in_words(optimum.notes)) if units.exist else "There are no independent units."
         )
         raise UnsupportedModelError(
-            f'TIC needs a smooth interior maximum. {cause} Use penalty="aic" or "bic".'
+            f'TIC needs a smooth interior maximum. {cause} Use penalty="cv", "aic" or "bic".'
         )
     if not k:
         return 0.0, 0
@@ -78,7 +78,9 @@ def _gradients(
         objective = Objective(
             fit.likelihood, points, optimum.identification.free, units.term_weights(name, noise)
         )
+        centre, slope = objective.to_free(points), objective.transform.slope
         for i, side in enumerate(sides):
-            u = objective.to_free(points) + side * steps[part] @ optimum.basis.T
-            gradients[i, part] = objective(u, members)[1] @ optimum.basis
+            u = centre + side * steps[part] @ optimum.basis.T
+            # Near a bound, the transform's own bend would pass for the units' curvature.
+            gradients[i, part] = objective(u, members)[1] * slope(centre) / slope(u) @ optimum.basis
     return gradients
