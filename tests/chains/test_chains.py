@@ -244,3 +244,15 @@ def test_a_table_of_counts_is_not_taken_for_labels():
         oc.categorical(counts)
     fit = oc.fit(oc.categorical(counts.index.repeat(counts)))
     assert fit.estimate["p"].to_numpy() == pytest.approx([0.75, 0.25])
+
+
+def test_orders_are_compared_by_evidence_on_the_same_steps():
+    days = np.random.default_rng(0).integers(2, size=60)
+    chains = {order: oc.markov_chain(days, order) for order in range(3)}
+    result = oc.compare(chains, penalty="evidence", random_seed=1)
+    for order in chains:
+        windows = np.lib.stride_tricks.sliding_window_view(days[2 - order :], order + 1)
+        counts = np.bincount(windows @ 2 ** np.arange(order + 1)[::-1]).reshape(-1, 2)
+        exact = special.betaln(*(counts.T + 1)).sum()
+        assert result.table["utility"][order] == pytest.approx(exact, abs=0.06)
+    assert np.isfinite(result.with_penalty("loo").table["utility"]).all()

@@ -27,6 +27,27 @@ def test_loo_and_evidence(case):
     assert loo.table["status"].item() == evidence["status"] == "ok"
 
 
+@pytest.mark.parametrize("by_group", [False, True])
+def test_the_penalty_counts_random_effects_as_arviz_does(by_group):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(20), 10)
+    y = rng.normal(0, 2, 20)[group] + rng.normal(size=200)
+    with pm.Model() as model:
+        means = pm.Normal("means", pm.Normal("mu", 0, 5), pm.HalfNormal("tau", 3), shape=20)
+        pm.Normal("y", means[group], pm.HalfNormal("sigma", 3), observed=y)
+    result = scored(model, "loo", unit=group if by_group else None)
+    drawn = result.posteriors["m"].posterior
+    terms = stats.norm.logpdf(
+        y, drawn["means"].values[..., group], drawn["sigma"].values[..., None]
+    )
+    terms = terms.reshape(4000, 20 if by_group else 200, -1).sum(axis=2)
+    lppd = np.sum(special.logsumexp(terms, axis=0) - np.log(4000))
+    for ranked in (result, oc.from_datatree(result.to_datatree()).with_penalty("waic")):
+        row = ranked.table.iloc[0]
+        assert row["log_score"] == pytest.approx(lppd, abs=0.7)
+        assert row["penalty"] == pytest.approx(lppd - row["utility"], abs=0.7)
+        assert ranked.draws.mean() == pytest.approx(row["utility"], abs=1)
+
+
 @pytest.mark.parametrize("penalty", ["loo", "evidence"])
 def test_the_stated_error_covers(penalty):
     known = exact.regression(rows=20, columns=2)

@@ -9,6 +9,7 @@ import xarray as xr
 
 from pymc_occam.api.arguments import Model
 from pymc_occam.errors import OccamError, UnsupportedModelError, for_each, for_each_name
+from pymc_occam.markov.model import models_on_same_steps
 from pymc_occam.notes import ModelNote, Note, PosteriorNote
 from pymc_occam.optimize.fit import Fit
 from pymc_occam.posterior.approximation import Posterior, Wanted
@@ -155,11 +156,13 @@ def find_posteriors(
     """
     predictive = [isinstance(x, PredictivePenalty) for x in penalties]
     wanted = Wanted(leave_out=any(predictive), evidence=not all(predictive))
+    candidates, notes = models_on_same_steps(candidates)
     read = for_each(partial(_read, wanted=wanted, backend=backend, mcse=options.mcse), candidates)
     models = {name: x for name, x in read.items() if isinstance(x, ModelReader)}
     if needs_repeating([x.observed for x in read.values()], unit):
         for_each(ModelReader.repeat_rows, models)
     units = shared_units({name: x.observed for name, x in read.items()}, unit)
+    units = replace(units, notes=(*notes, *units.notes))
     check_row_labels({name: x for name, x in read.items() if isinstance(x, Trace)})
     if wanted.leave_out and strict:
         check_units(units)

@@ -1,7 +1,8 @@
 """Writes a Markov chain as a PyMC model, and knows that model when it comes back."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pymc as pm
@@ -12,19 +13,24 @@ from pytensor.graph.basic import equal_computations
 
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.weights import WeightsError
+from pymc_occam.families.record import parameters_of
 from pymc_occam.graph.traversal import op_of, strip_views
+from pymc_occam.markov.align import on_same_steps
 from pymc_occam.markov.chain import Chain
 from pymc_occam.markov.likelihood import OUTCOME, PARAMETER, ChainLikelihood, table_dims
+from pymc_occam.notes import Note
 from pymc_occam.pymc_model.candidate import Candidate
 
 
-def build_model(chain: Chain) -> pm.Model:
+def build_model(chain: Chain, concentration: Variable | None = None) -> pm.Model:
+    """With a flat Dirichlet prior, unless a `concentration` is given."""
     dims, states = table_dims(chain.order), len(chain.states)
-    steps = chain.after(chain.order)
+    steps = chain.after(chain.given)
     contexts = pt.constant(chain.cells(steps) // states, name="context") if chain.order else None
     # With no parent, so that a call inside the user's `with` block leaves their model alone.
     with pm.Model(coords=dict.fromkeys(dims, chain.states), model=None) as model:
-        p = pm.Dirichlet(PARAMETER, np.ones((states,) * len(dims)), dims=dims)
+        flat = np.ones((states,) * len(dims))
+        p = pm.Dirichlet(PARAMETER, flat if concentration is None else concentration, dims=dims)
         y = pm.Categorical(OUTCOME, _rows(p, contexts, chain), observed=chain.codes[steps])
     # On the data's constant, the tag outlives copying and pickling.
     model.rvs_to_values[y].tag.chain = chain, contexts
@@ -42,6 +48,22 @@ def read_chain_likelihood(model: object) -> ChainLikelihood | None:
     return ChainLikelihood(
         chain, numbers.astype(float), declared_k=candidate.k, declared_n=candidate.n
     )
+
+
+def models_on_same_steps[Given](
+    candidates: Mapping[str, Given],
+) -> tuple[dict[str, Given | Candidate], tuple[Note, ...]]:
+    """With each lower-order chain written anew, to observe only the steps that the highest does."""
+    chains = {name: x for name in candidates if (x := read_chain_likelihood(candidates[name]))}
+    [matched, *_], notes = on_same_steps(chains, pool=True)
+    models: dict[str, Given | Candidate] = dict(candidates)
+    for name, own in chains.items():
+        chain, given = cast(ChainLikelihood, matched[name]).chain, candidates[name]
+        candidate = given if isinstance(given, Candidate) else Candidate(given)
+        if chain.given > own.chain.given and candidate.idata is None:
+            [concentration] = parameters_of(candidate.model[PARAMETER])
+            models[name] = replace(candidate, model=build_model(chain, concentration))
+    return models, notes
 
 
 def remember_chain(model: object, likelihood: Likelihood) -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple, cast
 
 import numpy as np
 import xarray as xr
 
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.sparse import by_unit
+from pymc_occam.core.student_mixture import log_sum_exp
 from pymc_occam.errors import OccamError, UnsupportedModelError
 from pymc_occam.marginal.conditional import with_counts
 from pymc_occam.marginal.integral import Integral, group_rows
@@ -51,6 +53,8 @@ _TEMPERED_DRAWS, _MOST_GROWTH, _GROSS = 2000, 4, 3.0
 _MOST_MCSE, _APART = 0.5, 4.0
 # The draws that show the error of an integral, and of each row's; and those for a posterior mean.
 _PROBES, _TYPICAL, _AVERAGED = 16, 4, 2000
+# Draws of the latent variables that give their effective number to a few per cent.
+_WITH_EFFECTS = 200
 # The share of draws at which an integral may fail, since tails have huge spreads in them.
 _MOST_FAILED = 0.05
 # An iterated integral's error is about the square of this.
@@ -197,7 +201,19 @@ class Posterior:
         while True:
             found = leave_out(self.density, self.draws, pointwise, self.units.copies, flat, rng)
             if not self._lengthened(found.loo_mcse / (self.mcse or LOO_MCSE)):
-                return found
+                return found._replace(p_latent=self._p_latent(found.lppd))
+
+    def _p_latent(self, lppd: np.ndarray) -> float:
+        """What the lppd gains if the latent variables are drawn given all units, as in ArviZ."""
+        if not isinstance(own := self.likelihood, Integral):
+            return 0.0
+        rng, observed = self.rng.spawn(1)[0], self.rows.observed
+        theta = self.density.to_box(self.draws.equally_weighted(_WITH_EFFECTS, rng))
+        points, members = own.given_the_data(theta, rng), self.units.members(observed)
+        parts = (by_unit(members, self.rows.terms(points[x])) for x in self.rows.chunks(len(theta)))
+        sums = reduce(np.logaddexp, (log_sum_exp(np.fmax(x, -np.inf), 0) for x in parts))
+        gains = sums - np.log(len(theta)) + self.pointwise.offsets - lppd
+        return float(self.units.copies @ np.where(np.isfinite(gains), gains, 0.0))
 
     @cached_property
     def evidence(self) -> Evidence:

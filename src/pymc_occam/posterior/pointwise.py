@@ -13,6 +13,7 @@ import pymc as pm
 from scipy.sparse import csr_array
 
 from pymc_occam.core.differentiable import Differentiable
+from pymc_occam.core.incidence import incidence_matrix
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.observed import ObservedData
 from pymc_occam.core.sparse import by_unit
@@ -90,10 +91,10 @@ def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partiti
 
     model, (unit, term) = likelihood.integrator.model, members.nonzero()
     grouped = likelihood.observed.blocks[rows.observed.rows[rows.observed.term_keys // 2]]
-    groups = _incidence(unit, grouped[term], (len(offsets), len(likelihood.observed.counts)))
+    groups = incidence_matrix(unit, grouped[term], (len(offsets), len(likelihood.observed.counts)))
     if groups.sum(axis=0).max() == 1:
         return Pointwise(partial(_summed, likelihood, groups), offsets, groups)
-    sites = _incidence(unit, model.scored_sites[term], (len(offsets), model.sites.count))
+    sites = incidence_matrix(unit, model.scored_sites[term], (len(offsets), model.sites.count))
     if model.normal and model.sites.depth in CAVITY_NODES and sites.sum(axis=1).max() == 1:
         own = np.zeros(len(offsets), dtype=int)
         own[unit] = model.scored_sites[term]
@@ -105,7 +106,7 @@ def read_pointwise(likelihood: Likelihood, rows: GraphLikelihood, units: Partiti
         )
         return Pointwise(first, offsets, finer=tuple(finer))
     components = model.of_site[model.scored_sites[term]]
-    touched = _incidence(unit, components, (len(offsets), model.components))
+    touched = incidence_matrix(unit, components, (len(offsets), model.components))
     colours = colour(csr_array(touched.T))
     if colours.max() * likelihood.width > _MOST_WORK:
         raise UnsupportedModelError("Too many units share their latent variables.")
@@ -125,10 +126,6 @@ def is_one_normal(rows: GraphLikelihood) -> bool:
 
 def _summed(likelihood: Likelihood, members: csr_array, theta: np.ndarray) -> np.ndarray:
     return by_unit(members, likelihood.terms(theta))
-
-
-def _incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
-    return csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape).astype(float)
 
 
 def _by_ratios(

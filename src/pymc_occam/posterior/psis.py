@@ -18,7 +18,11 @@ STRETCHES = 32
 
 
 class UnitScores(NamedTuple):
-    """One posterior's scores by unit, and the Monte Carlo errors of their totals."""
+    """One posterior's scores by unit, and the Monte Carlo errors of their totals.
+
+    `p_latent` is the effective number of the latent variables that are integrated out. The scores
+    by unit leave it out, of the lppd and of both penalties alike.
+    """
 
     lppd: np.ndarray
     p_loo: np.ndarray
@@ -26,6 +30,7 @@ class UnitScores(NamedTuple):
     p_waic: np.ndarray
     loo_mcse: float = np.nan
     waic_mcse: float = np.nan
+    p_latent: float = 0.0
 
 
 class Evidence(NamedTuple):

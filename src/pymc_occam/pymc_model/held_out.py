@@ -85,7 +85,7 @@ def score_test_set(
         whole = scorer.blocks(more, _padded(jacobian, count, len(frame)))
         found = _given_the_old(whole, scorer.blocks(model) if tied else None, [count])
     else:
-        found = _DataSetter(scorer, model, columns, variables).scores(tied, jacobian)
+        found = _DataSetter(scorer, model, columns, likelihood).scores(tied, jacobian)
     rows = found.rows if index is None or found.rows.max() >= len(index) else index[found.rows]
     coords = {"row": np.asarray(rows)}
     if grouped or (tied and len(rows) < min(map(len, map(np.atleast_1d, columns.values())))):
@@ -186,9 +186,10 @@ class _DataSetter:
         scorer: _Scorer,
         model: BaseModel,
         columns: Mapping[str, np.ndarray],
-        variables: tuple[NamedVariable, ...],
+        fitted: Likelihood,
     ) -> None:
-        self.scorer, self.model, self.variables = scorer, model, variables
+        self.scorer, self.model, self.fitted = scorer, model, fitted
+        self.variables = fitted.space.variables
         known = {x.name: x for x in model.data_vars}
         self.old: _Arrays = {x: x.get_value() for x in known.values()}
         columns = {model.name_for(name): x for name, x in columns.items()}
@@ -372,8 +373,7 @@ class _DataSetter:
 
     def _has_one_factor(self, index: SharedVariable) -> bool:
         """Whether no groups are tied together, by another factor or by the effects' prior."""
-        observed = self._blocks({x: self.old[x] for x in self.new}).observed
-        blocks = observed.entry_blocks
+        blocks = self.fitted.observed.entry_blocks
         return len(np.unique(blocks)) >= len(np.unique(self.old[index]))
 
 

@@ -31,7 +31,13 @@ _PENALTY_FACTS = ("value", "mcse", "method", "reason")
 _BY_MODEL = ("log_score", "log_score_error", "k")
 _BY_UNIT = ("lppd", "p_loo", "pareto_k", "p_waic")
 # With their values in a file of the first release, which took only traces.
-_BY_POSTERIOR = {"samples": 0, "methods": "", "loo_mcse": np.nan, "waic_mcse": np.nan}
+_BY_POSTERIOR = {
+    "samples": 0,
+    "methods": "",
+    "loo_mcse": np.nan,
+    "waic_mcse": np.nan,
+    "p_latent": 0.0,
+}
 _FIT_ARRAYS = ("estimate", "errors", "pointwise")
 
 

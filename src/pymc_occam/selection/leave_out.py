@@ -17,7 +17,7 @@ from pymc_occam.optimize.status import Status
 from pymc_occam.posterior.ess import mean_effective_size
 from pymc_occam.posterior.psis import UnitScores, batch_error, influences_by_stretch, score_units
 from pymc_occam.posterior.traces import Trace
-from pymc_occam.runtime import Runner, Seed, seed_sequence
+from pymc_occam.runtime import Runner, Seed, plain_seed, seed_sequence
 from pymc_occam.selection.align import Alignment, align
 from pymc_occam.selection.penalties import Penalties, PenaltyValue, PredictivePenalty
 from pymc_occam.selection.ranking import Ranking
@@ -103,7 +103,7 @@ def score_posteriors(
         return np.stack([getattr(x.scores, field) for x in found.values()], axis=-1)
 
     scores = PosteriorScores(
-        **{x: stacked(x) for x in ("lppd", "p_loo", "pareto_k", "p_waic", "loo_mcse", "waic_mcse")},
+        **{x: stacked(x) for x in UnitScores._fields},
         samples=np.array([x.samples for x in found.values()]),
         methods=np.array([x.method for x in found.values()], dtype=object),
     )
@@ -111,9 +111,8 @@ def score_posteriors(
     if units.name == "group":
         notes.insert(0, PosteriorNote.GROUPS_LEFT_OUT(count=len(units.counts)))
     errors = np.array([x.error for x in found.values()])
-    return replace(
-        unranked(tuple(found), units, scores.lppd, errors, notes, draws, seed), posterior=scores
-    )
+    plain = unranked(tuple(found), units, scores.lppd, errors, notes, draws, seed)
+    return replace(plain, log_score=plain.log_score + scores.p_latent, posterior=scores)
 
 
 def unranked(
@@ -139,7 +138,7 @@ def unranked(
         effective_units=units.effective_number,
         prior=None,
         draws=np.full((draws, len(names)), np.nan),
-        seed=np.asarray(seed.entropy, dtype=object).tolist(),
+        seed=plain_seed(seed),
         notes=(*units.notes, *notes),
     )
 
@@ -149,7 +148,8 @@ def rank_posteriors(scores: LogScores, penalty: PredictivePenalty, runner: Runne
     posterior = scores.posterior
     assert posterior is not None
     optimism, values = penalty.by_unit(posterior)
-    totals, limits = scores.units.counts @ optimism, penalty.limit(posterior.samples)
+    totals = scores.units.counts @ optimism + posterior.p_latent
+    limits = penalty.limit(posterior.samples)
     atoms = WeightedScores(posterior.lppd - optimism, scores.units.counts)
     centres = np.where(totals == np.inf, -np.inf, scores.log_score)
     seed = seed_sequence(scores.seed)

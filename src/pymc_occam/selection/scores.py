@@ -56,6 +56,8 @@ class PosteriorScores:
     methods, loo_mcse, waic_mcse
         By model: how its posterior was found, which is empty for a trace; and the Monte Carlo
         errors of the two totals.
+    p_latent
+        By model, what the latent variables add to the lppd and to either penalty.
     """
 
     lppd: np.ndarray
@@ -66,6 +68,7 @@ class PosteriorScores:
     methods: np.ndarray
     loo_mcse: np.ndarray
     waic_mcse: np.ndarray
+    p_latent: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
