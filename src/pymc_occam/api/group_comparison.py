@@ -163,11 +163,9 @@ class GroupComparison:
             if label in labels
             else xr.Dataset()
         )
-        score, k, n = (
-            float(scores.log_score[group, i]),
-            int(scores.k[group, i]),
-            int(scores.n[group]),
-        )
+        score = float(scores.log_score[group, i])
+        k = int(scores.k[group, i])
+        n = int(scores.n[group])
         return FitRecord(
             log_likelihood=score,
             log_score=score,

@@ -123,10 +123,8 @@ class GraphFunction:
     def pullback(
         self, theta: np.ndarray, weights: np.ndarray, data: Data | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        program, arguments = (
-            self._program(True, data is not None),
-            (_distinct(theta), *(data or ()), weights),
-        )
+        program = self._program(True, data is not None)
+        arguments = (_distinct(theta), *(data or ()), weights)
         values, gradient = program(*arguments)
         if not np.isfinite(gradient).all():
             doubtful = ~np.isfinite(gradient).all(axis=1) & np.isfinite(values).any(axis=1)

@@ -122,10 +122,8 @@ class Jacobians:
 
     def read(self, outputs: Sequence[Variable]) -> list[ParametricMatrix]:
         """The Jacobians in the variables that remain after all changes. Call it once."""
-        needed, known = (
-            sources(outputs) & self.affine,
-            {self.elements.theta: ParametricMatrix.identity(self.size)},
-        )
+        needed = sources(outputs) & self.affine
+        known = {self.elements.theta: ParametricMatrix.identity(self.size)}
         for node in self.nodes:
             if node.outputs[0] in needed:
                 blocks = [
@@ -141,10 +139,8 @@ class Jacobians:
         def domain(variable: Variable, degrees: Mapping[Variable, float]) -> float:
             node = variable.owner
             op, inputs = core_op(node), value_inputs(node)
-            own, varying = (
-                [degrees.get(x, 0.0) for x in inputs],
-                [x for x in inputs if x in degrees],
-            )
+            own = [degrees.get(x, 0.0) for x in inputs]
+            varying = [x for x in inputs if x in degrees]
             if isinstance(op, ps.Mul | Dot):
                 return sum(own)
             if isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and self._is_two(inputs[1])):

@@ -135,10 +135,8 @@ def _plan_elimination(pattern: Pattern) -> _Plan:
         keys, held = (low * size + high)[staying], held[staying]
         new = joined[np.append(keys, -1)[np.searchsorted(keys, joined)] != joined]
         places = np.searchsorted(keys, new)
-        keys, held = (
-            np.insert(keys, places, new),
-            np.insert(held, places, count + np.arange(len(new))),
-        )
+        keys = np.insert(keys, places, new)
+        held = np.insert(held, places, count + np.arange(len(new)))
         targets = held[np.searchsorted(keys, joined)]
         rounds.append(_Round(pivots, owner, other, entry, first, second, fill, targets))
         (low, high), count, updates = np.divmod(keys, size), count + len(new), updates + pairs

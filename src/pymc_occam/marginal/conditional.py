@@ -99,10 +99,8 @@ def cavity_scores(
     """
     model, depth = integrator.model, integrator.model.sites.depth
     normal, settled = _approximation(integrator, theta, bool(np.bincount(model.of_site).max() > 1))
-    integrand, (nodes, log_weights) = (
-        normal.integrand,
-        product(Propagation(model, count).rule, depth),
-    )
+    integrand = normal.integrand
+    (nodes, log_weights) = product(Propagation(model, count).rule, depth)
     variances = integrand.design.variances(normal.factor.covariance)
     root = site_cholesky(variances, 1e-10 * np.einsum("biis->bis", variances) + 1e-200)[0]
     shift = np.einsum("pj,bijs->bpis", nodes, root)

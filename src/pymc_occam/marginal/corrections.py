@@ -116,10 +116,8 @@ def _along_chains(tilted: Tilted) -> Correction | None:
     links = np.append(low, np.full(len(ends), size)), np.append(high, ends)
     graph = coo_array((np.ones(len(links[0])), links), shape=(size + 1, size + 1))
     order = depth_first_order(graph, size, directed=False, return_predecessors=False)[1:]
-    covariance, scale = (
-        np.append(normal.factor.covariance[0], 0.0),
-        normal.factor.covariance[0, :size] ** 0.5,
-    )
+    covariance = np.append(normal.factor.covariance[0], 0.0)
+    scale = normal.factor.covariance[0, :size] ** 0.5
     earlier = np.roll(order, 1)
     correlation = covariance[model.pattern.entry(earlier, order)] / (scale[earlier] * scale[order])
 

@@ -219,16 +219,12 @@ class Integral(Likelihood):
         if not (names := self._latent(names)):
             return {}
         size, step, given = self.joint.size, 1e-4, self.joint.likelihood
-        signs, turns = (
-            np.random.default_rng(0).choice([-step, step], size),
-            np.arange(size) % _DIRECTIONS,
-        )
+        signs = np.random.default_rng(0).choice([-step, step], size)
+        turns = np.arange(size) % _DIRECTIONS
         with np.errstate(all="ignore"):
             mode = self.integrator.mode(self.joint.root(theta[None]))
-        centre, squares = (
-            given.natural(self.joint.at(theta[None], mode.z), names),
-            dict.fromkeys(names, 0.0),
-        )
+        centre = given.natural(self.joint.at(theta[None], mode.z), names)
+        squares = dict.fromkeys(names, 0.0)
         width = max(size, *(x.size for x in centre.values()))
         for part in chunks(min(size, _DIRECTIONS), width, IN_MEMORY // 8):
             moves = mode.factor.colour(

@@ -187,11 +187,9 @@ class MarginalLikelihood(Integral):
 
         It is the best of a few, if other maxima are feared and no search follows.
         """
-        rough, free, starts = (
-            self._roughly(integrator),
-            self.space.continuous,
-            self.space.start[None],
-        )
+        rough = self._roughly(integrator)
+        free = self.space.continuous
+        starts = self.space.start[None]
         passes = ROUGHLY.passes // (2 if self.is_iterated else 1)
         search = RoughSearch(rough, self.anchored, passes)
         if not (self.hints.linear or self._affords_a_search):
@@ -204,10 +202,8 @@ class MarginalLikelihood(Integral):
         found = search.best_from(search.moved(starts, free) if self.anchored else starts)
         if self.is_iterated and not found.converged[0] and np.isfinite(found.value[0]):
             # A long step may have led to scales at which the rule is too coarse to lead back.
-            finer, point = (
-                integrator.reference(_SECOND_NODES ** min(integrator.axes, 2)),
-                found.theta,
-            )
+            finer = integrator.reference(_SECOND_NODES ** min(integrator.axes, 2))
+            point = found.theta
             if not abs(self._roughly(finer).log_likelihood(point) - found.value)[0] < finer.worst:
                 integrator, point = finer, np.where(self.joint.squared, starts[:1], point)
             found = RoughSearch(self._roughly(integrator), passes=passes).best_from(point)

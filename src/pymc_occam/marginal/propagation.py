@@ -244,10 +244,8 @@ class _Mixer:
     """
 
     def __init__(self, first: Tilted) -> None:
-        self.origin, self.history = (
-            first.normal,
-            deque[tuple[np.ndarray, np.ndarray]](maxlen=_MEMORY),
-        )
+        self.origin = first.normal
+        self.history = deque[tuple[np.ndarray, np.ndarray]](maxlen=_MEMORY)
         self.damping, self.change = np.where(first.is_mild, 1.0, 0.5), first.change
         self.state = self.step = np.zeros(1)
 
@@ -265,10 +263,8 @@ class _Mixer:
         )
         self.change = np.where(kept, tilted.change, self.change)
         if not kept.all():
-            state, step = (
-                np.where(kept[each], state, self.state),
-                np.where(kept[each], step, self.step),
-            )
+            state = np.where(kept[each], state, self.state)
+            step = np.where(kept[each], step, self.step)
         self.state, self.step = state, step
         state, residual = state + self.damping[each] * step, np.nan_to_num(tilted.residual)
         earlier = list(self.history)

@@ -100,10 +100,8 @@ def _codes(likelihood: ChainLikelihood, other: ObservedData | None) -> np.ndarra
     chain, positions = likelihood.chain, np.arange(len(likelihood.numbers), dtype=float)
     if other is None or chain.states.dtype.kind in "biuf":
         return positions
-    own, values = (
-        chain.codes[chain.after(likelihood.hidden)],
-        other.values[other.kinds != Kind.MISSING],
-    )
+    own = chain.codes[chain.after(likelihood.hidden)]
+    values = other.values[other.kinds != Kind.MISSING]
     if len(own) != len(values):
         return positions
     codes = values.max() + 1 + positions

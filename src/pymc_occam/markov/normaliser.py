@@ -58,10 +58,8 @@ class ChainNormaliser:
         contexts, states = chain.shape
         k = contexts * (states - 1)
         if contexts == 1:
-            value, error = (
-                log_multinomial_volume(chain.n, states) - k / 2 * math.log(2 * math.pi),
-                0.0,
-            )
+            value = log_multinomial_volume(chain.n, states) - k / 2 * math.log(2 * math.pi)
+            error = 0.0
         else:
             endless = RunLengths(chain.shape, np.zeros(1, dtype=int), np.array([_ENDLESS]))
             value, error = estimate(endless, mcse, seed or np.random.SeedSequence(0), runner)

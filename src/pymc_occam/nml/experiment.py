@@ -122,10 +122,8 @@ class Experiment(ABC):
         centre = transform.from_box(self.likelihood.space.start)
         root = np.diag(np.where(transform.bounded, _SPREAD, 1 + np.abs(centre)))
         centre, near, wide = self._proposal_scales(centre, root, rng)
-        middle, freedom = (
-            np.where(transform.interval, 0.0, centre),
-            5.0 if transform.interval.all() else 1.0,
-        )
+        middle = np.where(transform.interval, 0.0, centre)
+        freedom = 5.0 if transform.interval.all() else 1.0
         wider = StudentMixture.single(middle, wide, freedom)
         return StudentMixture.single(centre, near, 3.0).joined(wider, 0.5)
 

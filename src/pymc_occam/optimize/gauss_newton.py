@@ -70,10 +70,8 @@ class GaussNewtonObjective(Objective):
     def _outer(self, joint: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         value, slopes = np.empty(len(joint)), np.empty(joint.shape)
         for part in chunks(len(joint), self.problem.width):
-            weights, data = (
-                select(self.weights, members[part]),
-                select_data(self.data, members[part]),
-            )
+            weights = select(self.weights, members[part])
+            data = select_data(self.data, members[part])
             terms, slopes[part] = self.composition.outer.pullback(joint[part], weights, data)
             value[part] = weighted_sum(terms, weights)
         return value, slopes

@@ -217,11 +217,9 @@ def _within_cutoff(optimum: Optimum, quantile: float) -> np.ndarray:
 
 def _refuse_steps(elements: _Quantities) -> None:
     """An element that changes only by jumps has no slope for a search to follow."""
-    likelihood, space, rng = (
-        elements.likelihood,
-        elements.likelihood.space,
-        np.random.default_rng(0),
-    )
+    likelihood = elements.likelihood
+    space = elements.likelihood.space
+    rng = np.random.default_rng(0)
     points = space.generic_points(np.geomspace(0.1, 10, _PROBES), rng)
     points = np.where(space.continuous, points, space.start)
     nearby = points + 1e-7 * (np.roll(points, 1, axis=0) - points)
@@ -271,11 +269,9 @@ def _ends(
         )
         points = _penalised_maxima(optimum, elements, stiffness, theta[i], off_bounds)
         short, fall = -elements.values(points).diagonal(), top - likelihood.log_likelihood(points)
-        distance, root, pull[i] = (
-            target - short,
-            np.sqrt(2 * np.maximum(fall, 0)),
-            stiffness * short,
-        )
+        distance = target - short
+        root = np.sqrt(2 * np.maximum(fall, 0))
+        pull[i] = stiffness * short
         newton = distance + (quantile - root) * root / pull[i]
 
         inside, near = root < quantile, np.abs(root - quantile) < _NEAR

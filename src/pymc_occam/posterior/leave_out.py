@@ -167,10 +167,8 @@ class _Refitter:
         likelihood = self.density.likelihood
         if not (likelihood and likelihood.constraints and likelihood.constraints.edges):
             return set()
-        centre, u = (
-            self.draws.weights @ self.draws.u,
-            self.draws.equally_weighted(_PROBES, self.rng),
-        )
+        centre = self.draws.weights @ self.draws.u
+        u = self.draws.equally_weighted(_PROBES, self.rng)
         spread = centre + (u - centre) * np.geomspace(1, _WIDEST_PROBE, len(u))[:, None]
         forbids = self.pointwise.scores(self.density.to_box(spread)) == -np.inf
         return set(np.argmax(forbids[forbids.sum(axis=1) == 1], axis=1).tolist())

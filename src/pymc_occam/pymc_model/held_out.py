@@ -143,10 +143,8 @@ class _Scorer:
         theta = coordinates_of(parameters, values) if parameters else np.zeros((1, 0))
         if isinstance(likelihood, MarginalLikelihood):
             integrator = fine_enough(likelihood.first, theta)[0]
-            theta, likelihood = (
-                likelihood.joint.square(theta),
-                likelihood.with_integrator(integrator),
-            )
+            theta = likelihood.joint.square(theta)
+            likelihood = likelihood.with_integrator(integrator)
         return _Blocks(
             likelihood.observed, likelihood.observed.block_sums(likelihood.terms(theta)[0])
         )

@@ -158,10 +158,8 @@ class CrossValidator:
         onward = np.clip(2 * refits.theta - fitted, space.lower, space.upper)
         onward = np.where(space.continuous, onward, refits.theta)
         again = maximise(likelihood, onward, weights, data=data, settings=_EXACT).theta
-        terms, falling = (
-            likelihood.terms_at(refits.theta, data),
-            np.zeros(weights.shape, dtype=bool),
-        )
+        terms = likelihood.terms_at(refits.theta, data)
+        falling = np.zeros(weights.shape, dtype=bool)
         for theta in (again, space.onto_bounds(refits.theta)):
             others = likelihood.terms_at(theta, data)
             level = np.abs(weighted_sum(others, weights) - refits.value) < 1e-6
@@ -227,10 +225,8 @@ class CrossValidator:
         """
         likelihood, space = self.likelihood, self.likelihood.space
         counts, blind = likelihood.observed.counts, np.zeros(held.shape[0], dtype=bool)
-        lacking, shares = (
-            np.zeros(space.size, dtype=bool),
-            csr_array((held @ self.members) / np.maximum(counts, 1e-300)),
-        )
+        lacking = np.zeros(space.size, dtype=bool)
+        shares = csr_array((held @ self.members) / np.maximum(counts, 1e-300))
         if by_counting(likelihood) or not space.continuous.any():
             return blind, lacking
         slopes = _slopes(self.refitter.optimum)

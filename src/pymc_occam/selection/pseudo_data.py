@@ -162,10 +162,8 @@ def _layout(
     data_of: Callable[[str, np.ndarray], Data],
 ) -> UnitLayout:
     alignment, count = units.alignment, len(units.counts)
-    observed, entries = (
-        alignment.observed,
-        alignment.order,
-    )
+    observed = alignment.observed
+    entries = alignment.order
     values, limits = np.full((count, width), np.nan), np.empty((2, count, width))
     values[units.of_entry, place] = as_entries(observed.data, alignment.reference, alignment)[0]
     limits[:, units.of_entry, place] = censoring_limits(alignment)

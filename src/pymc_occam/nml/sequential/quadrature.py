@@ -100,10 +100,8 @@ class _Integral:
     ) -> None:
         self.prefixes, self.members, self.space = prefixes, members, space
         self.everyone, self.tolerance = np.arange(len(members)), tolerance
-        self.below, self.above = (
-            np.isfinite(space.lower),
-            np.isfinite(space.upper) & ~space.discrete,
-        )
+        self.below = np.isfinite(space.lower)
+        self.above = np.isfinite(space.upper) & ~space.discrete
         self.on_line = ~self.below & ~self.above
         self.least = 1 / (1 + prefixes.counts[members])
         self.depth = 2 - np.log(tolerance * self.least)

@@ -115,10 +115,8 @@ class GroupedGraph:
         self.of_entry, self.count = _of_entries(whole, entries, codes), len(labels)
         on_dim = {label: i for i, label in enumerate(stacked.labels(0))}
         self.positions = [on_dim.get(label) for label in labels]
-        self._terms, self._reader = (
-            stacked.unchecked,
-            GroupReader(whole, stacked.latent, stacked.dim),
-        )
+        self._terms = stacked.unchecked
+        self._reader = GroupReader(whole, stacked.latent, stacked.dim)
         scored = observed.scored_terms
         self.of_term = np.where(scored, self.of_entry[observed.term_keys // 2], NONE)
         self.of_coordinate = owners = owners_of_inputs(

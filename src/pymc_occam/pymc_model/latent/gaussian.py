@@ -58,10 +58,8 @@ class _Reader:
         self, given: GraphLikelihood, effects: list[Effect], at: StartingPoint, points: np.ndarray
     ) -> None:
         self.given, self.effects, self.points = given, effects, points
-        self.constraints, self.sizes = (
-            _constraints(effects),
-            [e.variable.start.size for e in effects],
-        )
+        self.constraints = _constraints(effects)
+        self.sizes = [e.variable.start.size for e in effects]
         own = given.layout.parameters[len(effects) :]
         self.layout = lay_out({p.variable: p.box for p in own}, given.layout.starts)
         self.point = (self.layout.theta, points[0])

@@ -50,10 +50,8 @@ def integrate_out(
         points = valid_points(joint)
         model = read_latent_model(given, effects, at, points)
     linear = model.normal and _is_generalised_linear(given, effects, model.count)
-    anchors, starts = (
-        np.zeros(given.space.size, dtype=bool),
-        {e.start.value for e in effects if e.start},
-    )
+    anchors = np.zeros(given.space.size, dtype=bool)
+    starts = {e.start.value for e in effects if e.start}
     for parameter in given.layout.parameters if Kind.DENSITY in given.observed.kinds else ():
         anchors[parameter.span] = parameter.variable.value in starts
     marginal = MarginalLikelihood(joint, model, points[0], names, linear, anchors[size:])
@@ -65,10 +63,8 @@ def integrate_out(
 
 def _check_signs(joint: Joint, effects: list[Effect], theta: np.ndarray) -> None:
     """Refuse arrays whose signs, alone or two together, the data cannot tell, as in a product."""
-    z, sizes = (
-        np.random.default_rng(0).normal(0, 0.3, joint.size),
-        [e.variable.start.size for e in effects],
-    )
+    z = np.random.default_rng(0).normal(0, 0.3, joint.size)
+    sizes = [e.variable.start.size for e in effects]
     owner = np.repeat(np.arange(len(effects)), sizes)
 
     def height(chosen: tuple[int, ...], factor: float) -> float:
@@ -127,10 +123,8 @@ def _is_generalised_linear(
     if any(part.dist is None for part in given.scored):
         return False
     arguments = [x for part in given.scored for x in arguments_of(part.dist)]
-    moving, latent = (
-        dependents(arguments, [*zs, *(v.value for v in own)]),
-        dependents(arguments, zs),
-    )
+    moving = dependents(arguments, [*zs, *(v.value for v in own)])
+    latent = dependents(arguments, zs)
     # The predictors that each array is a function of: none if it has only parameters in it.
     predictors: dict[Variable, set[Variable]] = {z: {z} for z in zs}
     for node in toposort(arguments):

@@ -206,10 +206,8 @@ def _read_form(variable: FreeVariable, at: StartingPoint) -> _Standardised:
     if series and at.is_fixed(series[0]):
         head, tail = np.split(start, [series[1]], axis=-dist.owner.op.ndim_supp)
         first = _start_parameter(variable, head)
-        z, given = (
-            pt.TensorType("float64", tail.shape)(variable.name),
-            first.value.reshape(head.shape),
-        )
+        z = pt.TensorType("float64", tail.shape)(variable.name)
+        given = first.value.reshape(head.shape)
 
     usual = internals.default_transform(op_of(dist), dist)
     if variable.transform is not None and variable.transform.name != getattr(usual, "name", None):
