@@ -14,6 +14,7 @@ from scipy import stats
 import pymc_occam as oc
 from models import built, regression, with_intercept
 from pymc_occam.graph.numeric.program import Program
+from pymc_occam.graph.recurrence import Recurrence, solve_recurrence
 from pymc_occam.pymc_model.read import read_likelihood
 
 COUNTS = np.random.default_rng(0).poisson(3, 600)
@@ -28,6 +29,7 @@ EXPRESSIONS = {
     "joins": lambda x, i: (
         pt.concatenate([x, np.ones((1, 3))]).cumsum(0) * pt.stack([x[0, 0], 2, i[1]])
     ),
+    "recurrences": lambda x, i: Recurrence()(x, x[:, :2]) + Recurrence()(x[0], x[:, :2]),
     "powers": lambda x, i: x**2 + x**-2 + x**0.5 + x**3 + 2**x + x ** i[None],
     "branches": lambda x, i: (
         pt.switch(x > 1, pt.softplus(-x), pt.log1mexp(-x)) + pt.clip(x, 0.8, 1.2)
@@ -198,3 +200,9 @@ def test_a_simulated_series_keeps_its_first_values():
     )
     [[drawn]] = read_likelihood(walk).simulate(np.array([[2.0]]), np.random.default_rng(0))
     assert (drawn[0], np.diff(drawn).mean()) == pytest.approx((5, 2), abs=0.05)
+
+
+def test_a_series_that_overflows_leaves_the_others_alone():
+    decays = np.array([[0.5], [1e300], [-0.2]])
+    solved = solve_recurrence(np.ones((3, 5)), decays)
+    np.testing.assert_allclose(solved[::2], np.cumsum(decays[::2] ** np.arange(5), axis=1))

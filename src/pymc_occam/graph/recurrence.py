@@ -19,16 +19,7 @@ class Recurrence(Op):
     def perform(
         self, node: Apply, inputs: list[np.ndarray], outputs: list[list[np.ndarray]]
     ) -> None:
-        from scipy.linalg.blas import dtbsv
-
-        x, decay = inputs
-        lags, band = decay.shape[-1], np.zeros((*x.shape, decay.shape[-1] + 1))
-        for lag in range(1, lags + 1):
-            own = decay[..., lag:, lag - 1] if decay.ndim > x.ndim else decay[..., lag - 1, None]
-            band[..., :-lag, lag] = -own
-        lines = zip(band.reshape(-1, *band.shape[-2:]), x.reshape(-1, x.shape[-1]), strict=True)
-        solved = [dtbsv(lags, matrix.T, line, lower=1, diag=1) for matrix, line in lines]
-        outputs[0][0] = np.reshape(solved, x.shape)
+        outputs[0][0] = solve_recurrence(*inputs)
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
@@ -43,3 +34,24 @@ class Recurrence(Op):
             for lag, slope in zip(lags, slopes, strict=True)
         ]
         return [backward, pt.stack(slopes, axis=-1)]
+
+
+def solve_recurrence(x: np.ndarray, decay: np.ndarray) -> np.ndarray:
+    """All the series end to end, as one banded triangular system. Leading axes broadcast."""
+    from scipy.linalg.blas import dtbsv
+
+    lags, decay = decay.shape[-1], decay if decay.ndim > x.ndim else decay[..., None, :]
+    x, decay = np.broadcast_arrays(x[..., None], decay)
+    band = np.zeros((*x.shape[:-1], lags + 1))
+    for lag in range(1, lags + 1):
+        band[..., :-lag, lag] = -decay[..., lag:, lag - 1]
+    band, lines = band.reshape(-1, *band.shape[-2:]), x[..., 0].reshape(-1, x.shape[-2])
+
+    def solve(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return dtbsv(lags, matrix.reshape(-1, lags + 1).T, values.ravel(), lower=1, diag=1)
+
+    solved = solve(band, lines).reshape(lines.shape)
+    # A series that overflows spoils all those after it.
+    for i in np.flatnonzero(~np.isfinite(solved[:, -1])):
+        solved[i] = solve(band[i], lines[i])
+    return solved.reshape(x.shape[:-1])

@@ -33,6 +33,7 @@ from pymc_occam.graph.numeric.elementwise import (
 )
 from pymc_occam.graph.numeric.reference import Implementation, implementation_of, perform
 from pymc_occam.graph.operations import RESHAPES, VIEWS, core_op, is_black_box, reduced_axes
+from pymc_occam.graph.recurrence import Recurrence, solve_recurrence
 
 # NumPy reduces an axis up to this long far more slowly than it combines slices.
 _SHORT_AXIS = 8
@@ -109,6 +110,12 @@ def _choose(op: IfElse, node: Apply, args: list[Value]) -> Kernel | None:
         return results if count > 1 else results[0]
 
     return choose
+
+
+@kernel_for.register
+def _recurrence(op: Recurrence, node: Apply, args: list[Value]) -> Kernel:
+    lacking = tuple(range(1, 1 + node.inputs[0].ndim - node.inputs[1].ndim))
+    return lambda x, decay: solve_recurrence(x, np.expand_dims(decay, lacking))
 
 
 @kernel_for.register
