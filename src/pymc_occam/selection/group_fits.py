@@ -68,7 +68,8 @@ def fit_groups(model: GroupedModel, count: int, runner: Runner) -> GroupFits:
             doubtful |= _is_invalid(model, fits.theta, count)
 
     for group in np.flatnonzero(~doubtful)[:1]:
-        alone, theta = model.one(group, fits.theta)
+        alone = model.one(group, fits.theta)[0] if group else first
+        theta = fits.theta[model.of_coordinate == group]
         try:
             optimum = find_optimum(alone)
             gain = np.diff(alone.log_likelihood(np.array([theta, optimum.theta])))[0]
