@@ -247,6 +247,31 @@ def covariance():
     return pm.HalfNormal("eta") ** 2 * pm.gp.cov.ExpQuad(1, pm.Gamma("length", 5, 1))
 
 
+def walk_from_a_parameter(size):
+    return pm.GaussianRandomWalk("f", 0, pm.HalfNormal("t"), init_dist=pm.Normal.dist(), shape=size)
+
+
+def steps_from_an_intercept(size):
+    steps = pm.HalfNormal("t") * pm.Normal("z", shape=size - 1)
+    return pm.Normal("a") + pt.concatenate([[0.0], steps.cumsum()])
+
+
+@pytest.mark.parametrize(
+    ("level", "size", "noise", "seed"),
+    [
+        (walk_from_a_parameter, 6, 0.05, 1),
+        (walk_from_a_parameter, 6, 0.5, 5),
+        (steps_from_an_intercept, 5, 0.3, 5),
+        (steps_from_an_intercept, 15, 0.3, 0),
+    ],
+)
+def test_the_spike_at_a_series_first_value_is_no_maximum(level, size, noise, seed):
+    rng = np.random.default_rng(seed)
+    series = rng.normal(size=size).cumsum() + noise * rng.normal(size=size)
+    with pytest.raises(oc.FitError, match="rises without limit"):
+        fit(lambda: pm.Normal("y", level(size), pm.HalfNormal("s"), observed=series))
+
+
 def test_latent_processes_match_their_marginal_forms():
     def observe(f):
         pm.Normal("y", f, pm.HalfNormal("s"), observed=SERIES)

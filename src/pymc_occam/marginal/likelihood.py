@@ -207,14 +207,18 @@ class MarginalLikelihood(Integral):
             if not abs(self._roughly(finer).log_likelihood(point) - found.value)[0] < finer.worst:
                 integrator, point = finer, np.where(self.joint.squared, starts[:1], point)
             found = RoughSearch(self._roughly(integrator), passes=passes).best_from(point)
-        if self.anchored and not found.converged[0] and np.isfinite(found.value[0]):
+        self._refuse_spike(found)
+        return found, integrator
+
+    def _refuse_spike(self, end: Maxima) -> None:
+        """If a series' start can make a spike, an ascent that never converges is on it."""
+        if self.anchored and not end.converged[0] and np.isfinite(end.value[0]):
             raise FitError(
                 f"No maximum was found. The series in {self.names} starts at a parameter, which "
                 "can match the first observation exactly, so the likelihood rises without limit "
                 "as the noise shrinks. Let it start one step from a parameter instead, with "
                 'init_dist=pm.Normal.dist(pm.Normal("start"), sigma), where sigma is its step.'
             )
-        return found, integrator
 
     def _settled(self, integrator: Integrator, end: Maxima) -> tuple[_Review, np.ndarray, Maxima]:
         """A review, its point, and a rough maximum nearby.
@@ -246,6 +250,7 @@ class MarginalLikelihood(Integral):
             rough = self._roughly(integrator)
             end = RoughSearch(rough).best_from(off_the_bound(rough, optimum.theta, on_bound))
             if end.value[0] > likelihood.log_likelihood(optimum.theta[None])[0] + NEGLIGIBLE:
+                self._refuse_spike(end)
                 optimum = find_optimum(likelihood, end.theta[0], explore)
         if explore or optimum.status == Status.OK or not self._affords_a_search:
             return optimum

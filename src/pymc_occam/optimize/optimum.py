@@ -26,6 +26,7 @@ from pymc_occam.optimize.identification import Identification, count_choices, id
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.objective import Objective
 from pymc_occam.optimize.polish import is_finished, newton_step, polish
+from pymc_occam.optimize.rounding import measured_rounding
 from pymc_occam.optimize.singularities import SpikeTest, explain_unbounded, refuse_infinite_density
 from pymc_occam.optimize.status import Status, findings, status_of
 
@@ -152,10 +153,14 @@ def _find(
             raise FitError(explain_unbounded(likelihood, best))
         diagnosis = examine(best)
     diagnosis = profile_ridge(likelihood, best, free, diagnosis)
-    if diagnosis.noise > _MOST_NOISE:
+    noise = diagnosis.noise
+    if likelihood.hints.noise and (diagnosis.non_quadratic or not is_regular(best, diagnosis)):
+        # The noise that an approximation states does not hold at the top of a spike.
+        noise = max(noise, measured_rounding(likelihood, best.theta, False)[0])
+    if noise > _MOST_NOISE:
         raise FitError(
-            f"Rounding error moves the log-likelihood by {diagnosis.noise:.1g} nats at the best "
-            "point. If the model can match the data exactly, its likelihood rises without limit: "
+            f"Rounding error moves the log-likelihood by {noise:.1g} nats at the best "
+            "point. If the model can match some data exactly, its likelihood rises without limit: "
             "use fewer parameters, or bound its scale. If it calls a solver or a simulator, "
             "tighten its tolerance or fix its seed. Otherwise centre and rescale the data."
         )

@@ -13,13 +13,18 @@ _ORDER, _GAIN = 6, np.sqrt(924)
 
 
 def rounding_error(likelihood: Likelihood, theta: np.ndarray, between_ulps: bool) -> np.ndarray:
+    """For each point, the noise that the likelihood states; or if it states none, the measured."""
+    if likelihood.hints.noise:
+        return np.full(len(theta), likelihood.hints.noise)
+    return measured_rounding(likelihood, theta, between_ulps)
+
+
+def measured_rounding(likelihood: Likelihood, theta: np.ndarray, between_ulps: bool) -> np.ndarray:
     """For each point, how far the value jumps when the coordinates move in their last digits.
 
     A quantity such as ``1 - cdf`` changes only in rare, large steps. With `between_ulps`, which
     needs a smooth likelihood, those are found too, by differencing away the trend of a longer move.
     """
-    if likelihood.hints.noise:
-        return np.full(len(theta), likelihood.hints.noise)
     space = likelihood.space
     pattern = np.sin(np.outer(np.arange(4), np.arange(1, space.size + 1))) * space.continuous
     if not likelihood.hints.smooth:
