@@ -248,6 +248,17 @@ def test_an_improper_posterior_gives_no_winner():
         assert "it is improper" in " ".join(result.notes)
 
 
+@pytest.mark.parametrize(
+    ("second", "improper"),
+    [(pm.HalfFlat, True), (pm.HalfNormal, True), (lambda name: pm.LogNormal(name, 0, 1), False)],
+)
+def test_a_product_with_a_flat_factor_is_improper_along_its_curved_ridge(second, improper):
+    with pm.Model() as product:
+        pm.Normal("y", pm.HalfFlat("b") * second("c"), 1, observed=Y + 3)
+    result = oc.compare({"m": product}, penalty="loo", random_seed=1)
+    assert ("it is improper" in " ".join(result.notes)) == improper
+
+
 def test_flat_priors_with_enough_rows_have_students_predictive():
     rests = [np.delete(Y[:6], i) for i in range(6)]
     expected = sum(

@@ -28,7 +28,7 @@ from pymc_occam.posterior.importance import adaptive_sample, bridge_sample, impo
 from pymc_occam.posterior.leave_out import leave_out
 from pymc_occam.posterior.modes import find_modes
 from pymc_occam.posterior.pointwise import Partition, Pointwise, read_pointwise
-from pymc_occam.posterior.propriety import is_improper
+from pymc_occam.posterior.propriety import has_endless_ridge, is_improper
 from pymc_occam.posterior.psis import STRETCHES, Evidence, UnitScores
 from pymc_occam.posterior.sampler import chain_fault
 from pymc_occam.posterior.tempering import temper
@@ -193,7 +193,10 @@ class Posterior:
     def scores(self) -> UnitScores:
         density, rng = self.density, self.rng
         flat = improper_coordinates(density.prior)
-        if flat.any() and is_improper(density, flat, self.draws, rng):
+        if flat.any() and (
+            is_improper(density, flat, self.draws, rng)
+            or (not density.concave and has_endless_ridge(density, flat, self.draws))
+        ):
             self.improper, flat = density.prior.space.describe(flat), np.zeros_like(flat)
         typical = density.to_box(self.draws.equally_weighted(_TYPICAL, rng))
         pointwise, error = self.pointwise.refined(typical)
