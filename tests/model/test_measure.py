@@ -483,15 +483,41 @@ def test_a_total_with_a_corner_keeps_its_parameters():
     assert (fit.k, fit.log_likelihood) == (2, pytest.approx(expected))
 
 
-def test_bic_asks_for_the_size_of_a_total():
+def test_bic_asks_for_the_size_of_a_total(tmp_path):
     def poisson_process():
         rate = H("rate")
         pm.Potential("y", 60 * pt.log(rate) - 2 * rate)
 
     with pytest.raises(oc.UnsupportedModelError, match="n=..."):
         oc.compare({"a": model(poisson_process)}, penalty="bic")
+    oc.compare({"a": model(poisson_process)}).to_datatree().to_netcdf(tmp_path / "total.nc")
+    with pytest.raises(oc.UnsupportedModelError, match="n=..."):
+        oc.from_datatree(tmp_path / "total.nc").with_penalty("bic")
     result = oc.compare({"a": model(poisson_process, n=60)}, penalty="bic")
     assert result.table["utility"]["a"] == pytest.approx(60 * np.log(30) - 60 - np.log(60) / 2)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("seen", [[0, 1, 2], [0, 4], [2, 3]])
+def test_empty_categories_count_in_k_without_a_sampler(seen, first):
+    y = np.resize(seen, 25)
+
+    def logp(y, p):
+        return pt.switch(y >= first, pt.log(p.ravel()[y - first]), -np.inf)
+
+    def simplex(name):
+        return pm.Dirichlet(name, np.ones(5))
+
+    written = custom(logp, y + first, simplex, dtype="int64", signature="(k)->()")
+    assert oc.fit(model(written)).k == 4
+    assert oc.fit(model(lambda: pm.Categorical("y", simplex("p"), observed=y))).k == 4
+
+
+def test_values_beyond_the_support_identify_nothing():
+    def logp(y, a, b):
+        return a * y + b * y**2 - pt.softplus(a + b)
+
+    assert oc.fit(model(custom(logp, 1 * EVENT, N, N, dtype="int64"))).k == 1
 
 
 def lognormal_survival(t):

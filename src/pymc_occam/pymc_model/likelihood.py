@@ -59,6 +59,7 @@ from pymc_occam.pymc_model.mixtures import (
 )
 from pymc_occam.pymc_model.outcomes import OutcomeTerms
 from pymc_occam.pymc_model.parameters import Layout, Parameter, move_inside
+from pymc_occam.pymc_model.unseen import with_unseen_categories
 
 logger = logging.getLogger(__name__)
 
@@ -281,10 +282,13 @@ class GraphLikelihood(Likelihood):
             used = self.observed.scored_terms
             scores = [sketch_jacobian(self.terms, probes, self.width, rng, used)]
             try:
-                data = self.simulate(probes, rng)
-                scores.append(sketch_jacobian(self.terms, probes, self.width, rng, used, data))
+                others = [self.simulate(probes, rng)]
             except UnsupportedModelError as error:
-                logger.debug("Identification is judged from the observed data alone: %s", error)
+                logger.debug("Identification is judged without simulated data: %s", error)
+                others = list(with_unseen_categories(self, probes))
+            scores += [
+                sketch_jacobian(self.terms, probes, self.width, rng, used, x) for x in others
+            ]
             matrices.append(np.vstack(scores))
         return matrices
 

@@ -187,6 +187,16 @@ def _aicc(k: float, n: int) -> PenaltyValue:
     return PenaltyValue(float(k and k * n / (n - k - 1)))
 
 
+def _bic(k: float, n: int) -> PenaltyValue:
+    if k and n == 1:
+        raise UnsupportedModelError(
+            "BIC charges nothing for one observation. If the likelihood is a total over many, as a "
+            "Potential of one number is, give their number as Candidate(model, n=...). Otherwise "
+            'use penalty="aic".'
+        )
+    return PenaltyValue(float(k * np.log(n) / 2))
+
+
 def _tic(name: str, fitted: FittedCandidates, _: Runner) -> PenaltyValue:
     value, unmeasured = takeuchi_trace(fitted.fits[name], name, fitted.units)
     notes = (ComparisonNote.TIC_UNMEASURED(count=unmeasured, unit=fitted.units.name).about(name),)
@@ -289,7 +299,7 @@ _RECORDS: tuple[CountPenalty | ModelPenalty | PosteriorPenalty, ...] = (
     CountPenalty("none", lambda k, n: PenaltyValue(0.0)),
     CountPenalty("aic", lambda k, n: PenaltyValue(float(k)), usual=True),
     CountPenalty("aicc", _aicc),
-    CountPenalty("bic", lambda k, n: PenaltyValue(float(k * np.log(n) / 2)), usual=True),
+    CountPenalty("bic", _bic, usual=True),
     ModelPenalty("tic", _tic, usual=True),
     ModelPenalty("cv", _cv),
     ModelPenalty("nml", _nml, usual=True, by_design=True, meaning="log NML"),
@@ -356,14 +366,7 @@ def penalty_of(
     with naming(name):
         if isinstance(penalty, ModelPenalty):
             return penalty.of_model(name, fitted, runner)
-        fit = fitted.fits[name]
-        total = fitted.n == 1 and fit.likelihood.observed.outcomes[0].family == "Potential"
-        if total and penalty.name == "bic":
-            raise UnsupportedModelError(
-                "BIC needs the number of observations, which a Potential of one number does not "
-                "show. Give it as Candidate(model, n=...)."
-            )
-        return penalty.of_fit(name, fit, fitted.n)
+        return penalty.of_fit(name, fitted.fits[name], fitted.n)
 
 
 def compute_penalties(
