@@ -205,3 +205,31 @@ def test_projections_agree_with_the_general_maximiser(scale, monkeypatch):
     general = oc.recovery(models, penalties=penalties, draws=200, random_seed=1)
     np.testing.assert_allclose(quick.confusion, general.confusion)
     np.testing.assert_allclose(seen[1], seen[3], rtol=1e-4)
+
+
+TIMES = np.arange(40.0)
+# For each: the range of its nonlinear parameter, and the columns that a value of it gives.
+SHAPES = {
+    "wave": ((0.2, 3.0), lambda w, xp: [xp.sin(w * TIMES), xp.cos(w * TIMES)]),
+    "peak": ((0.0, 39.0), lambda c, xp: [xp.exp(-(((TIMES - c) / 2) ** 2))]),
+    "hinge": ((3.0, 36.0), lambda c, xp: [xp.maximum(TIMES - c, 0) / 10]),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_flexible_model_overfits_noise_as_often_as_a_grid_search_does(shape):
+    (low, high), columns = SHAPES[shape]
+    rng = np.random.default_rng(0)
+    y = 4 * columns((2 * low + high) / 3, np)[0] + rng.normal(size=40)
+
+    def curve():
+        basis = columns(pm.Uniform("at", low, high), pm.math)
+        pm.Normal("y", sum(pm.Normal(f"b{i}") * x for i, x in enumerate(basis)), 1, observed=y)
+
+    noise = rng.normal(size=(4000, 40))
+    spans = (np.linalg.qr(np.transpose(columns(x, np)))[0] for x in np.linspace(low, high, 600))
+    gains = np.max([np.sum((noise @ span) ** 2, axis=1) / 2 for span in spans], axis=0)
+    models = {"curve": built(curve), "noise": built(lambda: pm.Normal("y", 0, 1, observed=y))}
+    price = {"curve": np.median(gains), "noise": 0.0}
+    result = oc.recovery(models, penalties={"price": price}, draws=400, random_seed=0)
+    assert_share(result, 0.5, penalty="price", true="noise", chosen="curve")

@@ -123,6 +123,24 @@ def select_data(data: Data | None, members: np.ndarray | slice) -> Data | None:
     return None if data is None else tuple(select(part, members) for part in data)
 
 
+@dataclass(frozen=True)
+class DataSets:
+    """The terms' weights and, unless those say everything, the data."""
+
+    weights: np.ndarray
+    data: Data | None = None
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, members: np.ndarray | slice) -> "DataSets":
+        return DataSets(self.weights[members], select_data(self.data, members))
+
+    def repeated(self, count: int) -> "DataSets":
+        """Each so many times in a row; a batch of one serves all as it is."""
+        return self if len(self) == 1 else self[np.repeat(np.arange(len(self)), count)]
+
+
 def weighted_sum(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Row sums in which a term of weight zero is ignored, and an undefined sum is -inf."""
     with np.errstate(all="ignore"):

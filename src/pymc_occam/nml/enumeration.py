@@ -7,11 +7,12 @@ from itertools import chain, combinations
 import numpy as np
 from scipy.special import gammaln, logsumexp, softmax
 
+from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.numerics import chunks
 from pymc_occam.core.structure import MultinomialTable
 from pymc_occam.core.student_mixture import StudentMixture
 from pymc_occam.errors import FitError
-from pymc_occam.nml.experiment import DataSets, Experiment, shortfalls
+from pymc_occam.nml.experiment import Experiment, shortfalls
 from pymc_occam.optimize.multistart import Starts
 from pymc_occam.runtime import Runner
 

@@ -5,15 +5,13 @@ Points called z are in the unconstrained coordinates, and points called theta in
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from pymc_occam.core.differences import forward_jacobian
-from pymc_occam.core.differentiable import Differentiable, select_data
+from pymc_occam.core.differentiable import DataSets, Differentiable
 from pymc_occam.core.likelihood import Penalised, Problem
 from pymc_occam.core.numerics import IN_CACHE, IN_MEMORY, chunks
-from pymc_occam.core.observed import Data
 from pymc_occam.core.student_mixture import StudentMixture
 from pymc_occam.core.transforms import UnconstrainingTransform
 from pymc_occam.errors import FitError
@@ -30,20 +28,6 @@ _PASSES, _MOST_PASSES = 80, 720
 _POOL, _POOL_SHARE = 48, 0.3
 # The spread in z of Jeffreys' prior for a probability.
 _SPREAD = 1.4
-
-
-@dataclass(frozen=True)
-class DataSets:
-    """The terms' weights and, unless those say everything, the data."""
-
-    weights: np.ndarray
-    data: Data | None = None
-
-    def __len__(self) -> int:
-        return len(self.weights)
-
-    def __getitem__(self, members: np.ndarray | slice) -> "DataSets":
-        return DataSets(self.weights[members], select_data(self.data, members))
 
 
 class Experiment(ABC):

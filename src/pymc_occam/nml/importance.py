@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.likelihood import Problem, SearchHints
 from pymc_occam.core.numerics import scaled_eigenvectors
 from pymc_occam.core.observed import Data
@@ -25,7 +26,7 @@ from pymc_occam.core.student_mixture import (
 )
 from pymc_occam.core.transforms import UnconstrainingTransform
 from pymc_occam.errors import FitError
-from pymc_occam.nml.experiment import DataSets, Experiment, shortfalls, with_unit_weight
+from pymc_occam.nml.experiment import Experiment, shortfalls, with_unit_weight
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.curvature import scaled_to_fall
 from pymc_occam.optimize.maximise import Maxima, maximise

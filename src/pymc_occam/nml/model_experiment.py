@@ -4,12 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_occam.core.differentiable import Differentiable
+from pymc_occam.core.differentiable import DataSets, Differentiable
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_CACHE, chunks
 from pymc_occam.core.structure import Rows, Structure
 from pymc_occam.errors import FitError, UnsupportedModelError
-from pymc_occam.nml.experiment import DataSets, Experiment
+from pymc_occam.nml.experiment import Experiment
 
 # Past arguments of e to this power, rounding error swamps a log-probability.
 _FARTHEST = 28.0
@@ -112,6 +112,6 @@ class ModelExperiment(Experiment):
 
     def _scores(self, theta: np.ndarray, sets: DataSets) -> np.ndarray:
         count, points, size = theta.shape
-        each = sets[np.repeat(np.arange(count), points)]
+        each = sets.repeated(points)
         scores = self.likelihood.value(theta.reshape(-1, size), each.weights, each.data)
         return scores.reshape(count, points)

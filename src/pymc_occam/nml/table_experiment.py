@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_occam.core.differentiable import Differentiable, InequalityConstraints
+from pymc_occam.core.differentiable import DataSets, Differentiable, InequalityConstraints
 from pymc_occam.core.likelihood import Problem, SearchHints
 from pymc_occam.core.numerics import IN_CACHE, chunks, scaled_eigenvectors
 from pymc_occam.core.observed import Data
@@ -14,7 +14,7 @@ from pymc_occam.core.space import ParameterSpace
 from pymc_occam.core.structure import MultinomialTable
 from pymc_occam.core.transforms import spread_over_box
 from pymc_occam.nml.enumeration import list_counts
-from pymc_occam.nml.experiment import DataSets, Experiment
+from pymc_occam.nml.experiment import Experiment
 from pymc_occam.nml.logistic import Logistic
 
 # The log-probability of an impossible cell: nothing while it is empty, and everything otherwise.

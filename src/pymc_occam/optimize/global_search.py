@@ -26,6 +26,7 @@ from pymc_occam.optimize.multistart import (
 )
 from pymc_occam.optimize.objective import Objective
 from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.scans import Scanner
 from pymc_occam.optimize.singularities import (
     SpikeTest,
     can_collapse,
@@ -111,9 +112,9 @@ def search(
         fit.stop_damping(rng)
         likelihood = fit.problem
     for index in space.breakpoints:
-        fit.climb(starts.from_breakpoints(likelihood, fit.best.theta[0], index), patient)
+        fit.climb(Scanner(likelihood).breakpoints(fit.best.theta[0], index), patient)
     if explore:
-        fit.climb(starts.from_grids(likelihood, start, space.locations))
+        fit.climb(Scanner(likelihood).grids(start, space.locations))
     if explore and not clustered:
         _sweep(fit, start, rescan=len(space.locations) > 1)
 
@@ -167,12 +168,12 @@ def _sweep(fit: "_FitSearch", start: np.ndarray, rescan: bool) -> None:
     for _ in range(_MOST_SWEEPS):
         before = fit.top[0]
         if rescan and complete:
-            fit.climb(starts.from_grids(likelihood, fit.best.theta[0], complete))
+            fit.climb(Scanner(likelihood).grids(fit.best.theta[0], complete))
         fit.climb(starts.further_out(likelihood, start, fit.best))
         if flat := starts.plateau_grids(likelihood, start, fit.best):
             # What has been fitted is kept in one start. It may be what misleads, so not in both.
             for point in (start, fit.best.theta[0]):
-                fit.climb(starts.from_grids(likelihood, point, flat))
+                fit.climb(Scanner(likelihood).grids(point, flat))
         if not fit.top[0] > before + NOISE_MARGIN * fit.tie:
             return
 

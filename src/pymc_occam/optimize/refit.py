@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.frequencies import coordinates
 from pymc_occam.optimize.maximise import maximise
-from pymc_occam.optimize.multistart import Multistart, Starts
+from pymc_occam.optimize.multistart import CONFIDENCE, Multistart, Starts
 from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.polish import reached_limit
 from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.scans import Scanner
 from pymc_occam.optimize.singularities import SpikeTest
-from pymc_occam.optimize.starts import from_choices, from_grids, scatter, with_values
+from pymc_occam.optimize.starts import from_choices, scatter, with_values
 from pymc_occam.optimize.status import Status
 
 # Within about a thousandth of a standard error of the maximum.
@@ -36,6 +38,10 @@ _OWN_STARTS, _SHARPNESS = 4, 4
 _MISSED, _AT_ONCE, _MOST_HIDDEN = 0.01, 2, 24
 # Its weights have so many times the bootstrap's variance, so that rare maxima show in few draws.
 _DISPERSION = 3.0
+# On data from the fit itself, a refit gains more than k and so many nats once in a hundred times.
+_USUAL_GAIN = 3.0
+# For a data set that needs a search of its own: the draws in a round, and the most rounds.
+_FRESH_DRAWS, _FRESH_ROUNDS = 4, 3
 _ROUGH = AscentSettings(tolerance=1e-4, passes=40)
 
 
@@ -76,9 +82,7 @@ class Refitter:
             return cls(optimum, nowhere, nowhere)
         # On a bound or a plateau there is no slope to lead back inside.
         fresh = space.start[None] if optimum.status == Status.BOUNDARY else nowhere
-        if new_data and likelihood.hints.mixture:
-            fresh = np.vstack([fresh, likelihood.prior_draws(4, np.random.default_rng(0))])
-        single = likelihood.hints.unimodal or likelihood.hints.linear
+        single = _has_one_maximum(likelihood)
         simple = single and not space.choices
         refitter = cls(optimum, fresh, nowhere if simple else _other_maxima(optimum))
         return refitter if single or new_data else refitter._with_hidden_maxima()
@@ -164,6 +168,15 @@ class Refitter:
                 search.climb(Starts.joined(tried[part]))
         if self.rugged and data is None:
             search.climb(_own_starts(optimum, weights, np.random.default_rng(2)))
+            if any(grid.complete for grid in likelihood.space.locations.values()):
+                self._scan(search, everyone)
+        if data is not None and near is None and not _has_one_maximum(likelihood):
+            # The fit is a good start only if it had no rival, and for data like its own.
+            alike = search.top - height(optimum.theta) < optimum.k + _USUAL_GAIN
+            alone = not (len(self.rivals) or likelihood.hints.mixture)
+            members = everyone[~(alike & alone)]
+            self._scan(search, members)
+            self._draw_starts(search, members)
         best = self._best(search)
         for point in (optimum.theta, likelihood.space.start):
             if not best.converged.all():
@@ -173,6 +186,32 @@ class Refitter:
                 best = self._best(search)
         return best
 
+    def _scan(self, search: Multistart, members: np.ndarray) -> None:
+        """Climb from the peaks of each member's own profiles."""
+        likelihood, space = self.optimum.likelihood, self.optimum.likelihood.space
+        weights = np.broadcast_to(search.weights, (len(search.everyone), search.weights.shape[1]))
+        lines = [*space.breakpoints.values(), *(x.values for x in space.locations.values())]
+        each = max(map(len, lines), default=0) * likelihood.width
+        for part in chunks(len(members), each, IN_MEMORY):
+            scanner = Scanner(likelihood, DataSets(weights, search.data)[members[part]])
+            peaks = [scanner.breakpoints(self.optimum.theta, i) for i in space.breakpoints]
+            found = Starts.joined([scanner.grids(space.start, space.locations), *peaks])
+            search.climb(Starts(found.theta, members[part][found.members]))
+
+    def _draw_starts(self, search: Multistart, members: np.ndarray) -> None:
+        """Climb from draws of the priors, in rounds, until enough agree on each member's best."""
+        likelihood, rng = self.optimum.likelihood, np.random.default_rng(2)
+
+        def drawn(pending: np.ndarray) -> Starts:
+            own = np.tile(np.intersect1d(pending, members), _FRESH_DRAWS)
+            points = np.tile(self.optimum.theta, (len(own), 1))
+            if own.size:
+                moving = likelihood.space.continuous
+                points[:, moving] = likelihood.prior_draws(len(own), rng)[:, moving]
+            return Starts(points, own, independent=True)
+
+        search.run([drawn], CONFIDENCE, _FRESH_ROUNDS)
+
     def _best(self, search: Multistart) -> Refits:
         """Each member's best end. A spike is no maximum, and has no value."""
         i = search.leaders
@@ -181,6 +220,10 @@ class Refitter:
         finished = best.converged | reached_limit(search.gains[i], diverging)
         value = np.where(regular | (best.value == -np.inf), best.value, np.nan)
         return Refits(best.theta, value, finished & regular)
+
+
+def _has_one_maximum(likelihood: Likelihood) -> bool:
+    return likelihood.hints.unimodal or likelihood.hints.linear
 
 
 def _pilot(optimum: Optimum, draws: int, rng: np.random.Generator) -> Multistart:
@@ -223,9 +266,8 @@ def _other_maxima(optimum: Optimum) -> np.ndarray:
     points = [np.where(space.continuous, likelihood.prior_draws(count, rng), theta)]
     points += [with_values(theta, index, values) for index, values in space.breakpoints.items()]
     complete = {i: grid for i, grid in space.locations.items() if grid.complete}
-    points += [
-        from_grids(likelihood, theta, {i: grid}, _MOST_DRAWS).theta for i, grid in complete.items()
-    ]
+    scanner = Scanner(likelihood)
+    points += [scanner.grids(theta, {i: grid}, _MOST_DRAWS).theta for i, grid in complete.items()]
     search.climb(Starts(np.vstack(points)))
     found = search.ends[search.ends.converged & np.isfinite(search.heights)]
     # Relabellings of one maximum, such as a mixture's, agree under any weights.

@@ -1,32 +1,23 @@
 """Generators of starts for a fit. Most are scaled by the data, so the priors barely matter."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from pymc_occam.core.likelihood import Likelihood
-from pymc_occam.core.numerics import IN_MEMORY, chunk_size
 from pymc_occam.core.space import Grid, ParameterSpace
 from pymc_occam.core.transforms import FoldingTransform
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.curvature import conditional_errors, error_inflation
 from pymc_occam.optimize.maximise import Maxima, maximise
 from pymc_occam.optimize.multistart import Starts
-from pymc_occam.optimize.objective import Objective
 
 # For an ascent whose end is only a start for another.
 ROUGHLY = AscentSettings(tolerance=1e-3, verify=False, kinks=False, passes=60)
 _MAGNITUDES = 10.0 ** np.delete(np.arange(-12, 13), 12)
 # A coordinate is on a plateau if a third off its value changes the likelihood by fewer nats.
 _FLAT = 1e-7
-# A grid of more points than the first number is screened. Its curvature is measured at the second
-# number of points, and the third number of its peaks are profiled.
-_MOST_PROFILED, _REFERENCES, _SCREENED_PEAKS = 60, 6, 12
-_PROFILING = replace(ROUGHLY, verify=True, passes=30)
-# The grid of locations is thinned by one for every so many elements that an evaluation makes.
-_THINNING = 5000
 
 
 def finite_start(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -67,81 +58,6 @@ def further_out(likelihood: Likelihood, start: np.ndarray, best: Maxima) -> Star
     vague &= (errors > np.abs(way) / 2) & (np.abs(way) > 10 * (1 + np.abs(start)))
     vague[space.continuous] &= error_inflation(basis) > 10
     return Starts(best.theta + np.outer([10, 100] if vague.any() else [], way * vague))
-
-
-def _highest(
-    likelihood: Likelihood,
-    starts: np.ndarray,
-    free: np.ndarray,
-    settings: AscentSettings,
-    count: int,
-) -> np.ndarray:
-    """The highest ends of ascents in the free coordinates."""
-    profile = maximise(likelihood, starts, likelihood.counts(), free=free, settings=settings)
-    return profile.theta[np.argsort(-profile.value, kind="stable")[:count]]
-
-
-def from_breakpoints(likelihood: Likelihood, point: np.ndarray, index: int) -> Starts:
-    """The peaks of a profile over the values between which the likelihood breaks."""
-    space, weights = likelihood.space, likelihood.counts()
-    others = space.continuous & (np.arange(space.size) != index)
-    starts = with_values(point, index, space.breakpoints[index])
-    peaks = _highest(likelihood, starts, others, AscentSettings(1e-6, kinks=False), 5)
-    # An ascent that stops at a jump may leave the other coordinates short of their best.
-    released = maximise(likelihood, peaks, weights).theta
-    return Starts(maximise(likelihood, released, weights, free=others).theta)
-
-
-def from_grids(
-    likelihood: Likelihood, point: np.ndarray, grids: Mapping[int, Grid], count: int = 3
-) -> Starts:
-    """The peaks of a profile over each coordinate's grid in turn."""
-    space, peaks = likelihood.space, np.empty((0, len(point)))
-    grids = {i: grid for i, grid in grids.items() if space.continuous[i] and grid.values.size}
-    free = space.continuous & ~np.isin(np.arange(space.size), list(grids))
-    for index, grid in grids.items():
-        if len(grid.values) > _MOST_PROFILED:
-            starts = _screened(likelihood, with_values(point, index, grid.values), free)
-        else:
-            work = likelihood.work if index in space.locations else likelihood.width
-            stride = 1 if grid.complete else 1 + min(work // _THINNING, 4)
-            starts = with_values(point, index, grid.values[::stride])
-        peaks = _highest(
-            likelihood, starts, free, _PROFILING, _SCREENED_PEAKS if grid.complete else count
-        )
-        if grid.complete:
-            # Such peaks are so narrow that a grid ranks them only roughly.
-            released = free | (np.arange(space.size) == index)
-            peaks = _highest(likelihood, peaks, released, _PROFILING, count)
-        point = peaks[0]
-    return Starts(peaks)
-
-
-@np.errstate(all="ignore")
-def _screened(likelihood: Likelihood, points: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """The most promising points of a long grid, by the height that one Newton step predicts.
-
-    That costs one gradient at each point. For a frequency it is the periodogram, since a wave's
-    coefficients have about the same curvature at any frequency.
-    """
-    spread = np.linspace(0, len(points), _REFERENCES + 2, dtype=int)[1:-1]
-    fits = maximise(likelihood, points[spread], likelihood.counts(), free=free, settings=_PROFILING)
-    # A typical fit has small amplitudes, which tilt no frequency's score, but not zero ones.
-    references = np.roll(np.argsort(fits.value), -(_REFERENCES // 2))
-    # At a wrong frequency a decay or a width is arbitrary, so other fits are used if that is cheap.
-    references = references[: chunk_size(len(points) * likelihood.width, IN_MEMORY * 2)]
-    chosen: list[np.ndarray] = []
-    for reference in references:
-        moved = np.where(free, fits.theta[reference], points)
-        objective = Objective(likelihood, moved, free, likelihood.counts())
-        value, gradient = objective(objective.to_free(moved), np.arange(len(moved)))
-        gain = np.sum((gradient @ fits.basis[reference]) ** 2, axis=1) / 2
-        heights = np.pad(np.fmax(value + gain, -np.inf), 1, constant_values=-np.inf)
-        peaks = np.flatnonzero((heights[1:-1] >= heights[:-2]) & (heights[1:-1] >= heights[2:]))
-        peaks = peaks[np.argsort(-heights[1 + peaks])]
-        # Waves at the range's ends are collinear with a trend or each other, and score too low.
-        chosen.append(moved[peaks[:3] if chosen else np.r_[peaks[:_SCREENED_PEAKS], 0, 1, 2, -1]])
-    return np.vstack(chosen)
 
 
 def on_plateau(likelihood: Likelihood, best: Maxima, flat: float = _FLAT) -> np.ndarray:

@@ -19,9 +19,8 @@ def with_unseen_categories(likelihood: Likelihood, points: np.ndarray) -> Iterat
     for index, outcome in enumerate(likelihood.observed.outcomes):
         if outcome.core_ndim or outcome.family == "Potential":
             continue
-        if (outcome.kinds == Kind.MASS).all() and (
-            unseen := _unseen(likelihood, index, points[:1])
-        ):
+        discrete = (outcome.kinds == Kind.MASS).all()
+        if discrete and (unseen := _unseen(likelihood, index, points[:1])):
             yield _all_at(likelihood, index, np.resize(unseen, len(points)))
 
 
