@@ -62,6 +62,9 @@ RECODINGS = {
     "running mean": lambda y: np.cumsum(y) / np.arange(1, len(y) + 1) - 0.5,
     "forgetting": lambda y: np.convolve(y, 0.7 ** np.arange(len(y)))[: len(y)],
     "window": lambda y: np.convolve(y, np.ones(5) / 5)[: len(y)],
+    "streak": lambda y: np.array([i + 1 for _, x in itertools.groupby(y) for i, _ in enumerate(x)]),
+    "wait": lambda y: np.array(list(itertools.accumulate(1 - y, lambda n, x: x * (n + 1)))),
+    "switch": lambda y: np.abs(np.diff(y, prepend=0)),
 }
 
 
@@ -74,6 +77,14 @@ def test_an_array_that_repeats_the_outcome_is_refused_with_the_remedy(recode):
             oc.UnsupportedModelError, match="repeats earlier values of 'y'.*pm.Data"
         ):
             call(model)
+
+
+@pytest.mark.parametrize("curve", [np.square, lambda y: np.abs(y - 0.3)])
+def test_a_curve_in_the_last_value_is_a_lag(curve):
+    y = RNG(7).normal(size=40)
+    model = built(lambda: Normal("y", 0, pm.math.exp(Normal("b") * curve(y[:-1])), observed=y[1:]))
+    with pytest.raises(oc.UnsupportedModelError, match="repeats earlier values of 'y'"):
+        oc.recovery({"m": model}, draws=5)
 
 
 def test_covariates_that_only_resemble_the_outcome_are_fixed():

@@ -1,7 +1,8 @@
 """Finds an array of constants that is really an earlier outcome, such as a column of lags.
 
-The array must rise and fall with the outcome, or be a running summary of it, for longer than chance
-would explain. And the element that mirrors a row must move later rows, but not that one.
+The array must rise and fall with the outcome, or be a function or a running summary of it, for
+longer than chance would explain. And the element that mirrors a row must move later rows, but not
+that one.
 """
 
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ _SHORTEST_BLOCK = 10
 _MOST_DUMMIES = 6
 # A running summary is tested over between so many steps, against windows up to the last number.
 _SUMMARY_STEPS, _WIDEST_WINDOW = (12, 24), 30
+# So many steps show a counter, unless the outcome that resets it is rare.
+_FUNCTION_STEPS = 150
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,9 @@ def _matches(array: np.ndarray, outcome: Outcome) -> Iterator[tuple[int, int, in
             elements = elements[:_MOST_STEPS].reshape(-1, lines, elements[0].size // lines)
             own = entries[:_MOST_STEPS].reshape(-1, lines, 1)
             x, series = array.ravel()[elements].astype(float), y.ravel()[own]
-            shifts = _summary_shifts(x[:, 0], series[:, 0, 0]) | _best_shifts(x, series, steps)
+            first = x[:, 0], series[:, 0, 0]
+            shifts = _function_shifts(*first) | _summary_shifts(*first)
+            shifts |= _best_shifts(x, series, steps)
             for column, shift in shifts.items():
                 step = max(-shift, 0) + 1
                 yield axis, own[step, 0, 0], elements[step + shift, 0, column]
@@ -126,6 +131,51 @@ def _summary_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
         exact = np.abs(residual).max(axis=1) < 1e-8 * np.ptp(target)
         found = dict.fromkeys(np.flatnonzero(exact).tolist(), shift) | found
     return found
+
+
+def _function_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
+    """By column of x, a d for which x[t + d] is a curve in y[t], or a counter that y drives."""
+    found: dict[int, int] = {}
+    least = _LEAST_SURPRISE + np.log(x.shape[1])
+    # A counter follows from the last two outcomes at a lesser shift too.
+    for shift in (1, 0, -1):
+        t = np.arange(3, min(len(y), len(x) - shift))
+        t = t[~np.isnan(y[t] + y[t - 1])][:_FUNCTION_STEPS]
+        if len(t) < _SUMMARY_STEPS[0] or _surprise(np.sign(np.diff(y[t]))) < least:
+            continue
+        for column, own in enumerate(x.T):
+            now, before = own[t + shift], [own[t + shift - lag] for lag in (1, 2)]
+            if _is_curve(y[t], now) or _explained(now, before, [y[t], y[t - 1]]) > least:
+                found.setdefault(column, shift)
+    return found
+
+
+def _is_curve(y: np.ndarray, x: np.ndarray) -> bool:
+    """Whether x, in the order of y, has many values but turns only once, as a square does."""
+    moves = np.sign(np.diff(x[np.argsort(y, kind="stable")]))
+    moves = moves[moves != 0]
+    many = min(len(moves), len(np.unique(y))) >= _SUMMARY_STEPS[0]
+    return bool(many and np.count_nonzero(np.diff(moves)) <= 1)
+
+
+def _explained(x: np.ndarray, past: list[np.ndarray], outcomes: list[np.ndarray]) -> float:
+    """If x is a function of its last value and the outcomes, the nats that this saves; else 0.
+
+    The saving is on x's code given its own past alone, at the steps that repeat an earlier case.
+    """
+    cases = _codes(past[0], *outcomes)
+    if _codes(cases, x).max() > cases.max():
+        return 0.0
+    context, pairs = _codes(*past), _codes(*past, x)
+    lengths = np.log(np.bincount(context)[context] / np.bincount(pairs)[pairs])
+    return float(np.delete(lengths, np.unique(cases, return_index=True)[1]).sum())
+
+
+def _codes(*columns: np.ndarray) -> np.ndarray:
+    """A number from 0 for each distinct row."""
+    seen: dict[tuple[float, ...], int] = {}
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return np.array([seen.setdefault(row, len(seen)) for row in rows])
 
 
 def _surprise(signs: np.ndarray) -> float:
