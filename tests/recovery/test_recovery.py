@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import pymc_occam as oc
 from models import Y5, binomial, built, lognormal, normal, poisson, regression, with_intercept
+from pymc_occam.optimize.refit import Refitter
 
 
 def assert_share(result, expected, **where):
@@ -233,3 +234,27 @@ def test_a_flexible_model_overfits_noise_as_often_as_a_grid_search_does(shape):
     price = {"curve": np.median(gains), "noise": 0.0}
     result = oc.recovery(models, penalties={"price": price}, draws=400, random_seed=0)
     assert_share(result, 0.5, penalty="price", true="noise", chosen="curve")
+
+
+def free_mixture(y):
+    weights = pm.Dirichlet("w", np.ones(2))
+    pm.NormalMixture(
+        "y", weights, pm.Normal("m", [-1, 1], 3), pm.HalfNormal("s", shape=2), observed=y
+    )
+
+
+def labelled_mixture(y):
+    z = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=len(y))
+    pm.Normal("y", pm.Normal("m", [-1, 1], 3)[z], pm.HalfNormal("s", shape=2)[z], observed=y)
+
+
+@pytest.mark.parametrize("mixture", [free_mixture, labelled_mixture])
+def test_refits_reject_the_collapsed_components_that_fits_do(mixture):
+    rng = np.random.default_rng(0)
+    fit = oc.fit(built(lambda: mixture(rng.normal(np.repeat([0, 3], 30)))))
+    sets = rng.normal(1.5, 1.8, (5, 60))
+    refits = Refitter.of(fit.optimum, new_data=True)(fit.likelihood.counts(), (sets,))
+    fits = [oc.fit(built(lambda y=y: mixture(y))).log_likelihood for y in sets]
+    assert (refits.value < np.add(fits, 0.01)).all()
+    # A fit also starts from clusterings of its data, and now and then finds a higher maximum.
+    assert np.isclose(refits.value, fits, atol=0.01).sum() >= 4

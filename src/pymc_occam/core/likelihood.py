@@ -50,7 +50,7 @@ class SearchHints:
     structural_starts
         Points that the structure suggests, such as a mixture's fits to clusterings of the data.
     collapsed
-        Masks the points at which a mixture component has shrunk onto a few observations.
+        Masks the points at which a mixture component has shrunk onto a few of the data.
     jacobians
         From a point to matrices (m, p) whose least rank is the number of parameters identified.
     pooled
@@ -73,7 +73,7 @@ class SearchHints:
     mixture: bool = False
     prior_draws: PointSampler | None = None
     structural_starts: PointSampler | None = None
-    collapsed: Callable[[np.ndarray], np.ndarray] | None = None
+    collapsed: Callable[[np.ndarray, Data | None], np.ndarray] | None = None
     jacobians: Callable[[np.ndarray, np.random.Generator], list[np.ndarray]] | None = None
     pooled: bool = False
     full_rank: bool = False

@@ -10,6 +10,7 @@ import numpy as np
 from pymc_occam.core.differentiable import (
     Differentiable,
     InequalityConstraints,
+    select_data,
     sketch_jacobian,
     sketch_points,
 )
@@ -282,8 +283,8 @@ class Integral(Likelihood):
             _truncated(scores, _EXACT_RESOLUTION if integrator.model.quadratic else _RESOLUTION)
         ]
 
-    def _collapsed(self, theta: np.ndarray) -> np.ndarray:
-        return collapsed(self.joint.likelihood, self.given_the_data(theta))
+    def _collapsed(self, theta: np.ndarray, data: Data | None) -> np.ndarray:
+        return collapsed(self.joint.likelihood, self._at_modes(theta, data), data)
 
     def _latent(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(v.name for v in self.space.variables if v.latent and v.name in names)
@@ -292,13 +293,18 @@ class Integral(Likelihood):
         self, theta: np.ndarray, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """The points of the joint likelihood with the effects at their modes, or else drawn."""
+        if not rng:
+            return self._at_modes(theta, None)
+        with np.errstate(all="ignore"):
+            return self.joint.at(theta, draw_effects(self.integrator, self.joint.root(theta), rng))
+
+    @np.errstate(all="ignore")
+    def _at_modes(self, theta: np.ndarray, data: Data | None) -> np.ndarray:
         roots, rule = self.joint.root(theta), self.integrator
         # No rule's nodes are needed, so more points fit in a block.
         parts = chunks(len(theta), rule.model.width, 4 * IN_CACHE)
-        with np.errstate(all="ignore"):
-            if rng:
-                return self.joint.at(theta, draw_effects(rule, roots, rng))
-            return self.joint.at(theta, np.vstack([rule.mode(roots[part]).z for part in parts]))
+        modes = [rule.mode(roots[part], select_data(data, part)).z for part in parts]
+        return self.joint.at(theta, np.vstack(modes))
 
 
 def _truncated(slopes: np.ndarray, resolution: float) -> np.ndarray:

@@ -154,7 +154,8 @@ def _find(
         diagnosis = examine(best)
     diagnosis = profile_ridge(likelihood, best, free, diagnosis)
     noise = diagnosis.noise
-    if likelihood.hints.noise and (diagnosis.non_quadratic or not is_regular(best, diagnosis)):
+    irregular = free.any() and (diagnosis.non_quadratic or not is_regular(best, diagnosis))
+    if likelihood.hints.noise and irregular:
         # The noise that an approximation states does not hold at the top of a spike.
         noise = max(noise, measured_rounding(likelihood, best.theta, False)[0])
     if noise > _MOST_NOISE:

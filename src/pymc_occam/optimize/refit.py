@@ -9,6 +9,7 @@ from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
 from pymc_occam.core.observed import Data
+from pymc_occam.notes import FitNote
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.frequencies import coordinates
 from pymc_occam.optimize.maximise import maximise
@@ -136,7 +137,7 @@ class Refitter:
             value = likelihood.log_likelihood(theta, weights, data)
             return Refits(theta, value, np.ones(len(theta), dtype=bool))
 
-        spikes = SpikeTest.for_refits(likelihood, optimum.theta)
+        spikes = _spikes(optimum)
         search = Multistart(
             likelihood, weights, data, self.settings, 2 * self.settings.passes, spikes
         )
@@ -226,10 +227,16 @@ def _has_one_maximum(likelihood: Likelihood) -> bool:
     return likelihood.hints.unimodal or likelihood.hints.linear
 
 
+def _spikes(optimum: Optimum) -> SpikeTest:
+    """A narrow component counts as collapsed in a refit only if it did in the fit."""
+    collapses = any(note.code is FitNote.UNBOUNDED for note in optimum.notes)
+    return SpikeTest.for_refits(optimum.likelihood, optimum.theta, collapses)
+
+
 def _pilot(optimum: Optimum, draws: int, rng: np.random.Generator) -> Multistart:
     """Searches under each of some overdispersed draws of weights."""
     likelihood = optimum.likelihood
-    spikes = SpikeTest.for_refits(likelihood, optimum.theta)
+    spikes = _spikes(optimum)
     weights = rng.gamma(np.repeat(likelihood.counts(), draws, axis=0) / _DISPERSION, _DISPERSION)
     search = Multistart(likelihood, weights, None, _ROUGH, _ROUGH.passes, spikes)
     search.climb(_own_starts(optimum, weights, rng))

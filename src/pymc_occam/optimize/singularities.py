@@ -48,11 +48,11 @@ class SpikeTest:
         return cls(likelihood, _density_ceiling(likelihood), collapses)
 
     @classmethod
-    def for_refits(cls, likelihood: Likelihood, theta: np.ndarray) -> "SpikeTest":
+    def for_refits(cls, likelihood: Likelihood, theta: np.ndarray, collapses: bool) -> "SpikeTest":
         """Against the fit `theta`, which serves for any data. Only mixtures pay for the test."""
         if not likelihood.hints.mixture:
             return cls(likelihood, np.inf)
-        return cls(likelihood, np.nanmax(likelihood.terms(theta[None])) + _TALLER, True)
+        return cls(likelihood, np.nanmax(likelihood.terms(theta[None])) + _TALLER, collapses)
 
     def __call__(self, found: Maxima, data: Data | None = None) -> np.ndarray:
         likelihood, theta, spiked = self.likelihood, found.theta, found.value == np.inf
@@ -65,15 +65,15 @@ class SpikeTest:
             for part in likelihood.chunks(len(theta)):
                 terms = likelihood.terms(theta[part], select_data(data, part))
                 spiked[part] |= (terms > self.ceiling).any(axis=1)
-        if self.collapses and data is None:
-            spiked |= collapsed(likelihood, theta)
+        if self.collapses:
+            spiked |= collapsed(likelihood, theta, data)
         return spiked
 
 
-def collapsed(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def collapsed(problem: Problem, theta: np.ndarray, data: Data | None = None) -> np.ndarray:
     """Mask of the points at which a mixture component has shrunk onto a few observations."""
     find = problem.hints.collapsed
-    return find(theta) if find else np.zeros(len(theta), dtype=bool)
+    return find(theta, data) if find else np.zeros(len(theta), dtype=bool)
 
 
 def can_collapse(likelihood: Likelihood, theta: np.ndarray) -> bool:

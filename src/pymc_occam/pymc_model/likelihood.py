@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import cast
@@ -18,6 +18,7 @@ from pytensor.tensor.special import LogAddExp, LogSumExp
 from pymc_occam.core.differentiable import (
     Composition,
     InequalityConstraints,
+    select_data,
     sketch_jacobian,
     sketch_points,
 )
@@ -292,19 +293,33 @@ class GraphLikelihood(Likelihood):
             matrices.append(np.vstack(scores))
         return matrices
 
-    def _collapsed(self, theta: np.ndarray) -> np.ndarray:
+    def _collapsed(self, theta: np.ndarray, data: Data | None) -> np.ndarray:
         collapsed = np.zeros(len(theta), dtype=bool)
         for part in self.scored:
             if part.dist is not None and (mixed := mixture_of(part.dist)) and not mixed.hurdle:
-
-                def prepare(part: OutcomeTerms = part) -> Program:
-                    outputs = self.layout.bind(component_scores(part.dist, part.value))
-                    return Program(dict([self.point]), outputs, self.data)
-
-                program = self._once((part.value, "components"), prepare)
-                for chunk in self.chunks(len(theta)):
-                    collapsed[chunk] |= has_collapsed(part.outcome, *program(theta[chunk]))
+                scores = partial(component_scores, part.dist, part.value)
+                for chunk, found in self._in_chunks(
+                    (part.value, "components"), scores, theta, data
+                ):
+                    collapsed[chunk] |= has_collapsed(part.outcome, *found)
         return collapsed
+
+    def _in_chunks(
+        self,
+        key: Hashable,
+        outputs: Callable[[], list[Variable]],
+        theta: np.ndarray,
+        data: Data | None,
+    ) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        """The values of some expressions for each block of points, each with its own data."""
+
+        def prepare() -> Program:
+            inputs, fixed = ({}, self.data) if data is None else (self.data, {})
+            return Program(dict([self.point]) | inputs, self.layout.bind(outputs()), fixed)
+
+        program = self._once((key, data is None), prepare)
+        for chunk in self.chunks(len(theta)):
+            yield chunk, program(theta[chunk], *(select_data(data, chunk) or ()))
 
     def _never_negative(self) -> list[Variable]:
         """The variables that their boxes already keep from being negative."""

@@ -21,6 +21,7 @@ from pymc_occam.selection.penalties import (
     Penalties,
     Penalty,
     PosteriorPenalty,
+    check_size_is_known,
     penalty_names,
 )
 from pymc_occam.selection.ranking import Ranking
@@ -132,7 +133,7 @@ class Record:
                 f"The penalty {penalty.name!r} needs the models, which a saved comparison does not "
                 f"hold. Call compare on the models again{others}."
             )
-        n = self.ranking.scores.n
+        check_size_is_known(penalty, n := self.ranking.scores.n)
         return Penalties(
             penalty.name, {x: penalty.of_fit(x, fit, n) for x, fit in self.fits.items()}
         )

@@ -187,16 +187,6 @@ def _aicc(k: float, n: int) -> PenaltyValue:
     return PenaltyValue(float(k and k * n / (n - k - 1)))
 
 
-def _bic(k: float, n: int) -> PenaltyValue:
-    if k and n == 1:
-        raise UnsupportedModelError(
-            "BIC charges nothing for one observation. If the likelihood is a total over many, as a "
-            "Potential of one number is, give their number as Candidate(model, n=...). Otherwise "
-            'use penalty="aic".'
-        )
-    return PenaltyValue(float(k * np.log(n) / 2))
-
-
 def _tic(name: str, fitted: FittedCandidates, _: Runner) -> PenaltyValue:
     value, unmeasured = takeuchi_trace(fitted.fits[name], name, fitted.units)
     notes = (ComparisonNote.TIC_UNMEASURED(count=unmeasured, unit=fitted.units.name).about(name),)
@@ -299,7 +289,7 @@ _RECORDS: tuple[CountPenalty | ModelPenalty | PosteriorPenalty, ...] = (
     CountPenalty("none", lambda k, n: PenaltyValue(0.0)),
     CountPenalty("aic", lambda k, n: PenaltyValue(float(k)), usual=True),
     CountPenalty("aicc", _aicc),
-    CountPenalty("bic", _bic, usual=True),
+    CountPenalty("bic", lambda k, n: PenaltyValue(float(k * np.log(n) / 2)), usual=True),
     ModelPenalty("tic", _tic, usual=True),
     ModelPenalty("cv", _cv),
     ModelPenalty("nml", _nml, usual=True, by_design=True, meaning="log NML"),
@@ -366,7 +356,19 @@ def penalty_of(
     with naming(name):
         if isinstance(penalty, ModelPenalty):
             return penalty.of_model(name, fitted, runner)
-        return penalty.of_fit(name, fitted.fits[name], fitted.n)
+        fit = fitted.fits[name]
+        if fit.likelihood.observed.outcomes[0].family == "Potential":
+            check_size_is_known(penalty, fitted.n)
+        return penalty.of_fit(name, fit, fitted.n)
+
+
+def check_size_is_known(penalty: Penalty, n: int) -> None:
+    """Refuse BIC of a single term that may be a total, for which it would charge nothing."""
+    if n == 1 and penalty.name == "bic":
+        raise UnsupportedModelError(
+            "BIC needs the number of observations, which a likelihood of one number does not "
+            "show. Call compare with Candidate(model, n=...)."
+        )
 
 
 def compute_penalties(

@@ -169,19 +169,17 @@ class SummedLikelihood(GraphLikelihood):
         features = np.hstack(columns)
         return features if features.any() else rng.random((len(span), 1))
 
-    def _has_collapsed(self, theta: np.ndarray) -> np.ndarray:
+    def _has_collapsed(self, theta: np.ndarray, data: Data | None) -> np.ndarray:
         """Each combination of labels is taken as a component."""
         summed, collapsed = self.summed, np.zeros(len(theta), dtype=bool)
 
-        def prepare() -> Program:
-            outputs = self.layout.bind([summed.responsibilities.T, summed.table.T])
-            return Program(dict([self.point]), outputs, self.data)
+        def outputs() -> list[Variable]:
+            return [summed.responsibilities.T, summed.table.T]
 
         places = summed.by_outcome(np.cumsum(summed.used) - 1)
         for part, terms in zip(summed.explained, places, strict=True):
             if (part.outcome.kinds == Kind.DENSITY).any():
-                for chunk in self.chunks(len(theta)):
-                    shares, table = self._once("components", prepare)(theta[chunk])
+                for chunk, (shares, table) in self._in_chunks("components", outputs, theta, data):
                     densities = np.maximum(table[:, terms], _LOWEST)
                     log_weights = np.log(shares[:, terms] + np.finfo(float).tiny) - densities
                     collapsed[chunk] |= has_collapsed(part.outcome, log_weights, densities)
