@@ -204,3 +204,20 @@ def test_labelled_folds_hold_out_whole_rows_of_trials():
     others = [hits[folds != fold].mean() / 10 for fold in folds]
     expected = stats.binom.logpmf(hits, 10, others).sum()
     assert utility(model, folds=folds) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("prior", [pm.DiscreteUniform, pm.Uniform])
+def test_a_held_out_row_does_not_choose_its_side_of_a_change_point(prior):
+    t = np.arange(30)
+    y, folds = np.random.default_rng(0).normal(2.0 * (t > 14)), t % 5
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b") * (t > prior("c", 3, 26)), 1, observed=y)
+
+    def held_out(kept):
+        sides = t > t[3:26, None]
+        means = (np.where(x, y[kept & x].mean(), y[kept & ~x].mean()) for x in sides)
+        best = min(means, key=lambda mean: np.sum((y - mean)[kept] ** 2))
+        return stats.norm(best).logpdf(y)[~kept].sum()
+
+    expected = sum(held_out(folds != fold) for fold in range(5))
+    assert utility(model, folds=folds) == pytest.approx(expected, abs=1e-4)

@@ -298,9 +298,7 @@ class GraphLikelihood(Likelihood):
         for part in self.scored:
             if part.dist is not None and (mixed := mixture_of(part.dist)) and not mixed.hurdle:
                 scores = partial(component_scores, part.dist, part.value)
-                for chunk, found in self._in_chunks(
-                    (part.value, "components"), scores, theta, data
-                ):
+                for chunk, found in self._in_chunks((part.value, "scores"), scores, theta, data):
                     collapsed[chunk] |= has_collapsed(part.outcome, *found)
         return collapsed
 

@@ -36,6 +36,8 @@ _MANY_FOLDS, _SPREAD, _TOLERANCE = 200, 0.05, 1e-4
 _FIRST_BLOCK = 16
 # A term that falls by so many nats when it is held out may be on its way to -inf.
 _STEEP_FALL = 4.0
+# In nats: refits that differ by rounding alone.
+_EQUAL = 1e-9
 # A fall in which a nat is lost to rounding comes from a scale that has collapsed to zero.
 _ENDLESS_FALL = 1e16
 # A constraint with less slack than this may be holding a refit.
@@ -136,7 +138,7 @@ class CrossValidator:
         """How far each held-out term falls from `fitted` to each refit; NaN if that fails."""
         likelihood, weights, out = self.likelihood, np.maximum(counts - left_out, 0.0), left_out > 0
         before = likelihood.terms_at(fitted, data)
-        refits = self.refitter(weights, data, near)
+        refits = self._first_of_ties(self.refitter(weights, data, near), weights, data)
         falls = np.where(out, before - likelihood.terms_at(refits.theta, data), 0.0)
         if (i := np.flatnonzero((falls > _STEEP_FALL).any(axis=1))).size:
             own = Refits(*(x[i] for x in refits))
@@ -146,6 +148,23 @@ class CrossValidator:
         if likelihood.constraints:
             falls[self._held_by_left_out(refits, weights, data) & out] = np.inf
         return np.where(out & (~refits.converged[:, None] | np.isnan(falls)), np.nan, falls)
+
+    def _first_of_ties(self, refits: Refits, weights: np.ndarray, data: Data | None) -> Refits:
+        """Move each change point to the lowest place that fits the other rows as well.
+
+        Only a held-out row tells those places apart, and the refit began where it had put it.
+        """
+        likelihood, theta = self.likelihood, refits.theta.copy()
+        for index, values in {**likelihood.space.choices, **likelihood.space.breakpoints}.items():
+            going, places = np.arange(len(theta)), np.sort(values)
+            while (going := going[theta[going, index] > places[0]]).size:
+                moved = theta[going]
+                moved[:, index] = places[np.searchsorted(places, moved[:, index]) - 1]
+                height = likelihood.value(moved, weights[going], select_data(data, going))
+                tied = np.abs(height - refits.value[going]) < _EQUAL
+                going = going[tied]
+                theta[going] = moved[tied]
+        return refits._replace(theta=theta)
 
     def _still_falling(
         self, refits: Refits, fitted: np.ndarray, weights: np.ndarray, data: Data | None
