@@ -138,9 +138,10 @@ class Refitter:
             return Refits(theta, value, np.ones(len(theta), dtype=bool))
 
         spikes = _spikes(optimum)
-        search = Multistart(
-            likelihood, weights, data, self.settings, 2 * self.settings.passes, spikes
-        )
+        # An ascent of a spike never ends, so each is looked at early, and resumed if it is none.
+        passes = self.settings.passes
+        settings = replace(self.settings, passes=_ROUGH.passes if spikes.collapses else passes)
+        search = Multistart(likelihood, weights, data, settings, 2 * passes, spikes)
         everyone = search.everyone
 
         def at(point: np.ndarray, members: np.ndarray = everyone) -> Starts:
@@ -151,9 +152,7 @@ class Refitter:
 
         first = at(optimum.theta) if near is None else Starts(near, everyone)
         if self.is_regular:
-            settings = replace(
-                self.settings, verify=data is not None and not likelihood.hints.unimodal
-            )
+            settings = replace(settings, verify=data is not None and not likelihood.hints.unimodal)
             search.climb(first, settings, optimum.basis, optimum.identification.free)
         else:
             search.climb(first)
