@@ -289,3 +289,26 @@ def test_refusals():
         table(pairs)
     with pytest.raises(oc.FitError, match="would take about"):
         table(normal(RNG(0).normal(size=30)), mcse=1e-6)
+
+
+def test_a_peak_is_found_for_every_prefix():
+    t, y = np.arange(10), np.array([0, 0, 1, 1, 1, 0, 1, 0, 0, 0])
+
+    def logit(height, centre, xp):
+        return -1 + height * xp.exp(-(((t - centre) / 1.5) ** 2))
+
+    grid = np.meshgrid(np.linspace(-3, 3, 31), np.linspace(0, 9, 91))
+    signed = (2 * y - 1) * logit(*(x.reshape(-1, 1) for x in grid), np)
+    own, other, expected = -np.logaddexp(0, -signed), -np.logaddexp(0, signed), 0.0
+    for count in range(10):
+        steps = []
+        for first in map(list, itertools.combinations(t, count)):
+            before = own[:, first].sum(axis=1, keepdims=True)
+            seen, unseen = ((before + np.delete(x, first, 1)).max(axis=0) for x in (own, other))
+            steps.append(seen - np.logaddexp(seen, unseen))
+        expected += np.mean(steps)
+
+    def peak():
+        pm.Bernoulli("y", logit_p=logit(Uniform("h", -3, 3), Uniform("c", 0, 9), pt), observed=y)
+
+    assert table(built(peak), mcse=0.02).utility[0] == pytest.approx(expected, abs=0.06)

@@ -9,8 +9,8 @@ from pymc_occam.nml.sequential.closed_forms import Fixed, FreeTable, LinearNorma
 from pymc_occam.nml.sequential.refitting import Refitting
 from pymc_occam.nml.sequential.steps import Method, Steps
 
-# Further starts for each fit of a model that may have several maxima: if a step has few values
-# and there is only one order, and otherwise.
+# Further starts for each fit of a model that may have several maxima: if it has a peak or a
+# frequency to find, or few values at a step and only one order; and otherwise.
 _THOROUGH, _QUICK = 4, 1
 
 
@@ -40,7 +40,8 @@ def choose_method(steps: Steps, ordered: bool, refit: bool) -> Method:
         return _free_table(steps, space)
     if not refit:
         raise UnsupportedModelError("Sequential NML has no closed form for this model.")
-    searches = 0 if likelihood.hints.unimodal else _THOROUGH if ordered and finite else _QUICK
+    thorough = (ordered and finite) or likelihood.space.locations
+    searches = 0 if likelihood.hints.unimodal else _THOROUGH if thorough else _QUICK
     return Refitting(steps, space, structure.row_model(), searches)
 
 

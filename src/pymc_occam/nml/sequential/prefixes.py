@@ -24,6 +24,9 @@ _TALLER = 10.0
 _PASSES, _BLOCKED = 80, 20
 # A further start is the best of so many points.
 _POOL = 12
+# Once a start has raised the fits by so many nats on average, they go on until the second number
+# in a row have not, or there have been the third.
+_NOTABLE_GAIN, _IN_VAIN, _MOST_SEARCHES = 1e-3, 2, 16
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Prefixes(ABC):
     """A batch of problems: the first `counts` steps of each of the `orders`, and the next step.
 
     Methods take the positions `i` of some problems, and a value `y` of the next step for each. With
-    none, that step is left out. `searches` is the number of further starts for each fit.
+    none, that step is left out. `searches` is the least number of further starts for each fit.
     """
 
     steps: Steps
@@ -80,12 +83,17 @@ class Prefixes(ABC):
     ) -> tuple[np.ndarray, np.ndarray]:
         """From the best of the guesses: the maxima, +inf if unbounded, and their places."""
         top, theta = self._climb(i, y, self._best(i, y, guesses))
-        likelihood = self.steps.likelihood
-        for turn in range(self.searches):
+        likelihood, last = self.steps.likelihood, self.searches
+        for turn in range(_MOST_SEARCHES):
+            if turn >= last:
+                break
             # The fits to other prefixes, and draws from the priors, by turns.
             pool = likelihood.prior_draws(_POOL**2, self._rng) if turn % 2 else theta
             guesses = list(pool[self._rng.integers(len(pool), size=(_POOL, len(i)))])
             other, there = self._climb(i, y, self._best(i, y, guesses))
+            gains = np.where((other > top) & (top > -np.inf), np.minimum(other - top, 1), 0.0)
+            if gains.mean() > _NOTABLE_GAIN:
+                last = max(last, turn + 1 + _IN_VAIN)
             theta, top = np.where((other > top)[:, None], there, theta), np.fmax(top, other)
         if self._ceiling > -np.inf:
             top[self._tallest(i, theta) > self._ceiling] = np.inf
