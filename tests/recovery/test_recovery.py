@@ -258,3 +258,16 @@ def test_refits_reject_the_collapsed_components_that_fits_do(mixture):
     assert (refits.value < np.add(fits, 0.01)).all()
     # A fit also starts from clusterings of its data, and now and then finds a higher maximum.
     assert np.isclose(refits.value, fits, atol=0.01).sum() >= 4
+
+
+def test_maxima_that_only_new_data_have_are_found_in_every_data_set():
+    rng = np.random.default_rng(0)
+    y = rng.normal(0, 0.3, 21)
+    fit = oc.fit(built(lambda: pm.Cauchy("y", pm.Normal("centre", 6, 10), 1, observed=y)))
+    refitter = Refitter.of(fit.optimum, new_data=True)
+    assert not len(refitter.rivals)
+    # The smaller cluster makes a lower maximum, beside the fit.
+    sets = rng.normal(np.repeat([2, 14], [6, 15]), 0.3, (60, 21))
+    refits = refitter(fit.likelihood.counts(), (sets,))
+    grid = stats.cauchy.logpdf(sets[..., None], np.linspace(13, 15, 400)).sum(axis=1).max(axis=1)
+    assert np.mean(np.isclose(refits.value, grid, atol=0.01)) > 0.85

@@ -43,6 +43,8 @@ _DISPERSION = 3.0
 _USUAL_GAIN = 3.0
 # For a data set that needs a search of its own: the draws in a round, and the most rounds.
 _FRESH_DRAWS, _FRESH_ROUNDS = 4, 3
+# If a fit had no rival, so many such data sets go first; the rest only if a second maximum shows.
+_PILOT_SETS = 24
 _ROUGH = AscentSettings(tolerance=1e-4, passes=40)
 
 
@@ -109,8 +111,7 @@ class Refitter:
                 ]
                 found, missed = search.ends.theta[best[missed[:_AT_ONCE]]], missed[_AT_ONCE:]
                 refitter = replace(refitter, rivals=np.vstack([refitter.rivals, found]))
-            lower = search.ends.converged & (search.heights < search.top[search.members] - _MISSED)
-            if len(refitter.rivals) == before and (pilot or not lower.any()):
+            if len(refitter.rivals) == before and (pilot or not _below_top(search).any()):
                 break
         return replace(refitter, rugged=len(refitter.rivals) > len(self.rivals))
 
@@ -176,7 +177,10 @@ class Refitter:
             alone = not (len(self.rivals) or likelihood.hints.mixture)
             members = everyone[~(alike & alone)]
             self._scan(search, members)
-            self._draw_starts(search, members)
+            pilot, rest = np.split(members, [_PILOT_SETS if alone else len(members)])
+            self._draw_starts(search, pilot)
+            if rest.size and _below_top(search).any():
+                self._draw_starts(search, rest)
         best = self._best(search)
         for point in (optimum.theta, likelihood.space.start):
             if not best.converged.all():
@@ -224,6 +228,11 @@ class Refitter:
 
 def _has_one_maximum(likelihood: Likelihood) -> bool:
     return likelihood.hints.unimodal or likelihood.hints.linear
+
+
+def _below_top(search: Multistart) -> np.ndarray:
+    """Mask of the ascents that ended at a maximum other than their member's highest."""
+    return search.ends.converged & (search.heights < search.top[search.members] - _MISSED)
 
 
 def _spikes(optimum: Optimum) -> SpikeTest:
