@@ -93,6 +93,12 @@ def test_bad_declarations(options):
         oc.fit(oc.Candidate(normal(), **options))
 
 
+@pytest.mark.parametrize("roles", ["likelihood", ["a"]])
+def test_potentials_need_their_names_and_roles(roles):
+    with pytest.raises(TypeError, match="each name to a role"):
+        oc.Candidate(normal(), potentials=roles)
+
+
 def test_what_is_no_model():
     with pytest.raises(TypeError, match="PyMC model"):
         oc.fit("model")

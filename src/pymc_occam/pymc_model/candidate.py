@@ -68,6 +68,11 @@ class Candidate:
                 object.__setattr__(
                     self, field, (names,) if isinstance(names, str) else tuple(names)
                 )
+        if not isinstance(self.potentials, Mapping | None):
+            raise TypeError(
+                'potentials must map each name to a role, as in {"name": "likelihood"}, not be '
+                f"{self.potentials!r}."
+            )
         for name, role in (self.potentials or {}).items():
             if role not in POTENTIAL_ROLES:
                 raise ValueError(
