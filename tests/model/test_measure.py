@@ -513,6 +513,20 @@ def test_empty_categories_count_in_k_without_a_sampler(seen, first):
     assert oc.fit(model(lambda: pm.Categorical("y", simplex("p"), observed=y))).k == 4
 
 
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda p, y: pt.log(p[y]),
+        lambda p, y: pm.logp(pm.Categorical.dist(p), y),
+        lambda p, y: pt.log(p)[pt.as_tensor(np.column_stack([y, y[::-1] + 7]))[:, 0]],
+    ],
+)
+def test_empty_categories_count_in_k_of_a_potential(terms):
+    y = np.resize([0, 3, 3, 1], 25)
+    written = model(lambda: pm.Potential("y", terms(pm.Dirichlet("p", np.ones(6)), y)))
+    assert oc.fit(written).k == 5
+
+
 def test_values_beyond_the_support_identify_nothing():
     def logp(y, a, b):
         return a * y + b * y**2 - pt.softplus(a + b)

@@ -60,7 +60,7 @@ from pymc_occam.pymc_model.mixtures import (
 )
 from pymc_occam.pymc_model.outcomes import OutcomeTerms
 from pymc_occam.pymc_model.parameters import Layout, Parameter, move_inside
-from pymc_occam.pymc_model.unseen import with_unseen_categories
+from pymc_occam.pymc_model.unseen import unseen_in_potentials, with_unseen_categories
 
 logger = logging.getLogger(__name__)
 
@@ -291,7 +291,18 @@ class GraphLikelihood(Likelihood):
                 sketch_jacobian(self.terms, probes, self.width, rng, used, x) for x in others
             ]
             matrices.append(np.vstack(scores))
+        for terms, data in unseen_in_potentials(self.scored, self._with_input, probes):
+            more = sketch_jacobian(terms, probes, self.width, rng, data=data)
+            matrices = [np.vstack([matrix, more]) for matrix in matrices]
         return matrices
+
+    def _with_input(
+        self, expression: Variable, holder: Variable, values: np.ndarray
+    ) -> tuple[GraphFunction, Data]:
+        """As `function`, with one more array of data; and all of its data."""
+        values, [bound] = values.astype(holder.dtype), self.layout.bind([expression.ravel()])
+        function = GraphFunction(bound, self.point, self.data | {holder: values})
+        return function, (*self.observed.data, values[None])
 
     def _collapsed(self, theta: np.ndarray, data: Data | None) -> np.ndarray:
         collapsed = np.zeros(len(theta), dtype=bool)

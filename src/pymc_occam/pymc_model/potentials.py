@@ -51,6 +51,17 @@ def potential_law(
         raise
 
 
+def with_data_as_input(terms: Variable, data: np.ndarray) -> tuple[Variable, Variable] | None:
+    """The terms with one input in place of every copy of some whole-number data; and that input."""
+    terms = _with_slices_taken(terms, data.shape)
+    constants = (v for v in sources([terms]) if isinstance(v, Constant) and np.size(v.data) > 1)
+    copies = [v for v in constants if np.array_equal(v.data, data)]
+    if not copies or (data % 1).any():
+        return None
+    holder = pt.tensor(dtype="int64", shape=data.shape)
+    return substitute([terms], {v: holder.astype(v.dtype) for v in copies})[0], holder
+
+
 def _with_slices_taken(terms: Variable, shape: tuple[int, ...]) -> Variable:
     """Data may be a column of a table, or a series without its first value."""
     moving = dependents(
