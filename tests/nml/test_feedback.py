@@ -87,6 +87,44 @@ def test_a_curve_in_the_last_value_is_a_lag(curve):
         oc.recovery({"m": model}, draws=5)
 
 
+PRODUCTS = {
+    "a binary lag, and a dose that is nowhere else": ("binary", False, lambda y, z: y * z),
+    "signs": ("binary", False, lambda y, z: (2 * y - 1) * z),
+    "a dose of either sign": ("binary", False, lambda y, z: y * (z - 1)),
+    "counts": ("counts", False, lambda y, z: y * z),
+    "a treatment": ("binary", True, lambda y, z: y * (z > 1)),
+    "a positive lag": ("positive", True, lambda y, z: y * z),
+    "centred": ("positive", True, lambda y, z: (y - y.mean()) * (z - z.mean())),
+    "the last error": ("positive", True, lambda y, z: y - np.roll(z, 1)),
+}
+
+
+def interaction(kind, main_effect, product, seed, lagged=True):
+    rng, mean = RNG(seed), {"binary": 0.5, "counts": 1.2}.get(kind)
+    y, other = (
+        rng.gamma(20, size=(2, 80))
+        if mean is None
+        else rng.poisson(mean, (2, 80)).clip(max=1 if kind == "binary" else None)
+    )
+    dose = rng.gamma(3, 1 / 3, 79)
+    x = product((y if lagged else other)[:-1], dose)
+    dose = 1.0 * (dose > 1) if kind == "binary" else dose
+    with pm.Model() as model:
+        eta = Normal("a") + Normal("b") * x + (Normal("c") * dose if main_effect else 0)
+        if mean is None:
+            Normal("y", eta, 5, observed=y[1:])
+        else:
+            pm.Poisson("y", pm.math.exp(eta), observed=y[1:])
+    return model
+
+
+@pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
+def test_a_lag_times_a_covariate_is_a_lag_but_another_product_is_not(case):
+    with pytest.raises(oc.UnsupportedModelError, match="repeats earlier values of 'y'"):
+        oc.recovery({"m": interaction(*case, seed=0)}, draws=2)
+    assert not oc.recovery({"m": interaction(*case, seed=0, lagged=False)}, draws=2).failed.any()
+
+
 def test_covariates_that_only_resemble_the_outcome_are_fixed():
     x = np.repeat([0.0, 1.0], 10)
     perfect = built(lambda: pm.Bernoulli("y", Uniform("p", shape=2)[x.astype(int)], observed=x))

@@ -1,8 +1,8 @@
 """Finds an array of constants that is really an earlier outcome, such as a column of lags.
 
-The array must rise and fall with the outcome, or be a function or a running summary of it, for
-longer than chance would explain. And the element that mirrors a row must move later rows, but not
-that one.
+The array must rise and fall with the outcome, or be a function, a running summary or a multiple of
+it, for longer than chance would explain. And the element that mirrors a row must move later rows,
+but not that one.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorType
 from scipy.special import xlogy
 
+from pymc_occam.core.numerics import unit_length
 from pymc_occam.core.observed import Outcome
 from pymc_occam.core.sparse import flat_positions
 from pymc_occam.graph.functions import GraphFunction
@@ -34,6 +35,10 @@ _MOST_DUMMIES = 6
 _SUMMARY_STEPS, _WIDEST_WINDOW = (12, 24), 30
 # So many steps show a counter, unless the outcome that resets it is rare.
 _FUNCTION_STEPS = 150
+# The most columns that are tried as the other factor of a product.
+_MOST_FACTORS = 100
+# A linear relation is exact if its residuals are below this share of the range.
+_ROUNDING = 1e-8
 
 
 @dataclass(frozen=True)
@@ -48,39 +53,48 @@ class Repeat:
 def find_repeat(likelihood: GraphLikelihood) -> Repeat | None:
     graph = sources([part.dist for part in likelihood.scored if part.dist is not None])
     arrays = [x for x in graph if isinstance(x, Constant) and isinstance(x.type, TensorType)]
-    for array in sorted(arrays, key=lambda x: (str(x.name), x.data.shape)):
-        if array.data.size < _FEWEST_EQUAL:
-            continue
-        for index, outcome in enumerate(likelihood.observed.outcomes):
-            for axis, entry, element in _matches(np.asarray(array.data), outcome):
-                if _moves_only_later(likelihood, array, element, index, axis, entry):
-                    name = repr(array.name) if array.name else "An array in the model"
-                    return Repeat(name, outcome.name, axis)
+    arrays = [x for x in arrays if x.data.size >= _FEWEST_EQUAL]
+    arrays.sort(key=lambda x: (str(x.name), x.data.shape))
+    for index, outcome in enumerate(likelihood.observed.outcomes):
+        for array, axis, entry, element in _matches(arrays, outcome):
+            if _moves_only_later(likelihood, array, element, index, axis, entry):
+                name = repr(array.name) if array.name else "An array in the model"
+                return Repeat(name, outcome.name, axis)
     return None
 
 
-def _matches(array: np.ndarray, outcome: Outcome) -> Iterator[tuple[int, int, int]]:
-    """For each column that follows the outcome: the axis, one entry, and the element beside it."""
+def _matches(arrays: list[Constant], outcome: Outcome) -> Iterator[tuple[Constant, int, int, int]]:
+    """Each column that follows the outcome: its array, the axis, an entry, and its element."""
     y = outcome.values
     if outcome.core_ndim or not y.ndim or outcome.family == "Potential":
         return
     for axis in dict.fromkeys((0, y.ndim - 1)):
         entries = np.moveaxis(flat_positions(y.shape), axis, 0)
         steps, lines = len(entries), entries[0].size
-        places = flat_positions(array.shape).squeeze()
-        for along in range(places.ndim):
-            elements = np.moveaxis(places, along, 0)
-            if abs(len(elements) - steps) > max(_SHIFTS) or elements[0].size % lines:
-                continue
-            elements = elements[:_MOST_STEPS].reshape(-1, lines, elements[0].size // lines)
-            own = entries[:_MOST_STEPS].reshape(-1, lines, 1)
-            x, series = array.ravel()[elements].astype(float), y.ravel()[own]
+        own = entries[:_MOST_STEPS].reshape(-1, lines, 1)
+        series = y.ravel()[own]
+        aligned = [
+            (array, elements, np.ravel(array.data)[elements].astype(float))
+            for array in arrays
+            for elements in _along_time(array.data, steps, lines)
+        ]
+        products = _product_shifts([x[:, 0] for *_, x in aligned], series[:, 0, 0])
+        for (array, elements, x), shifts in zip(aligned, products, strict=True):
             first = x[:, 0], series[:, 0, 0]
-            shifts = _function_shifts(*first) | _summary_shifts(*first)
+            shifts |= _sign_shifts(*first) | _function_shifts(*first) | _summary_shifts(*first)
             shifts |= _best_shifts(x, series, steps)
             for column, shift in shifts.items():
                 step = max(-shift, 0) + 1
-                yield axis, own[step, 0, 0], elements[step + shift, 0, column]
+                yield array, axis, own[step, 0, 0], elements[step + shift, 0, column]
+
+
+def _along_time(array: np.ndarray, steps: int, lines: int) -> Iterator[np.ndarray]:
+    """Positions in the array, (steps, lines, columns), for each axis about as long as the time."""
+    places = flat_positions(array.shape).squeeze()
+    for along in range(places.ndim):
+        elements = np.moveaxis(places, along, 0)
+        if abs(len(elements) - steps) <= max(_SHIFTS) and not elements[0].size % lines:
+            yield elements[:_MOST_STEPS].reshape(-1, lines, elements[0].size // lines)
 
 
 def _best_shifts(x: np.ndarray, y: np.ndarray, steps: int) -> dict[int, int]:
@@ -128,7 +142,7 @@ def _summary_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
         level, step = x[t + shift].T, (x[t + shift] - x[t + shift - 1]).T
         design = np.nan_to_num(np.stack([level**0, level, step, step * t], axis=-1))
         residual = target - np.matvec(design, np.linalg.pinv(design) @ target)
-        exact = np.abs(residual).max(axis=1) < 1e-8 * np.ptp(target)
+        exact = np.abs(residual).max(axis=1) < _ROUNDING * np.ptp(target)
         found = dict.fromkeys(np.flatnonzero(exact).tolist(), shift) | found
     return found
 
@@ -139,8 +153,7 @@ def _function_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
     least = _LEAST_SURPRISE + np.log(x.shape[1])
     # A counter follows from the last two outcomes at a lesser shift too.
     for shift in (1, 0, -1):
-        t = np.arange(3, min(len(y), len(x) - shift))
-        t = t[~np.isnan(y[t] + y[t - 1])][:_FUNCTION_STEPS]
+        t = _known_steps(x, y, shift)
         if len(t) < _SUMMARY_STEPS[0] or _surprise(np.sign(np.diff(y[t]))) < least:
             continue
         for column, own in enumerate(x.T):
@@ -148,6 +161,62 @@ def _function_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
             if _is_curve(y[t], now) or _explained(now, before, [y[t], y[t - 1]]) > least:
                 found.setdefault(column, shift)
     return found
+
+
+def _sign_shifts(x: np.ndarray, y: np.ndarray) -> dict[int, int]:
+    """By column of x, a d for which y[t] decides the sign of x[t + d], or whether it is zero.
+
+    That shows a lag times a dose which is nowhere else in the model.
+    """
+    found: dict[int, int] = {}
+    least = _LEAST_SURPRISE + np.log(x.shape[1])
+    for shift in _SHIFTS[:3]:
+        t = _known_steps(x, y, shift)
+        if len(t) < _SUMMARY_STEPS[0]:
+            continue
+        classes = y[t] if len(np.unique(y[t])) <= _MOST_DUMMIES else np.sign(y[t])
+        _, first, group = np.unique(classes, return_index=True, return_inverse=True)
+        for pattern in (np.sign(x[t + shift]), 1.0 * (x[t + shift] != 0)):
+            for column in np.flatnonzero((pattern == pattern[first[group]]).all(axis=0)):
+                if _surprise(np.sign(np.diff(pattern[:, column]))) > least:
+                    found.setdefault(int(column), shift)
+    return found
+
+
+def _product_shifts(tables: list[np.ndarray], y: np.ndarray) -> list[dict[int, int]]:
+    """By table and column x, a d for which x[t + d] is bilinear in y[t] and some other column."""
+    found: list[dict[int, int]] = [{} for _ in tables]
+    if not tables:
+        return found
+    places = [(i, column) for i, table in enumerate(tables) for column in range(table.shape[1])]
+    x = np.nan_to_num(np.hstack([table[: min(map(len, tables))] for table in tables]))
+    factors, t = x[:, :_MOST_FACTORS], _known_steps(x, y, 1)
+    least = _LEAST_SURPRISE + np.log(x.shape[1] * factors.shape[1])
+    if len(t) < _SUMMARY_STEPS[0] or _surprise(np.sign(np.diff(y[t]))) < least:
+        return found
+    targets = np.hstack([x[t + shift] for shift in _SHIFTS[:3]])
+    tolerance = _ROUNDING * np.ptp(targets, axis=0)
+    # The factor may belong to either row, and may have been cut to length or not.
+    for z in np.hstack([factors[t + shift] for shift in _SHIFTS[:3]]).T:
+        design = np.column_stack([z**0, z, y[t], z * y[t]])
+        for i in np.flatnonzero(_residuals(design, targets).max(axis=0) < tolerance):
+            # Only the rows that the factor alone leaves open are evidence.
+            rows = _residuals(design[:, :2], targets[:, i]) > tolerance[i]
+            if _surprise(np.sign(np.diff(targets[rows, i]))) > least:
+                table, column = places[i % len(places)]
+                found[table].setdefault(column, _SHIFTS[i // len(places)])
+    return found
+
+
+def _known_steps(x: np.ndarray, y: np.ndarray, shift: int) -> np.ndarray:
+    """The first steps t at which y[t] and the one before are known, and x[t + shift] exists."""
+    t = np.arange(3, min(len(y), len(x) - shift))
+    return t[~np.isnan(y[t] + y[t - 1])][:_FUNCTION_STEPS]
+
+
+def _residuals(design: np.ndarray, target: np.ndarray) -> np.ndarray:
+    design = unit_length(design, 0)
+    return np.abs(target - design @ (np.linalg.pinv(design, rtol=1e-12) @ target))
 
 
 def _is_curve(y: np.ndarray, x: np.ndarray) -> bool:
