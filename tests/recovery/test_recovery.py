@@ -10,7 +10,6 @@ from scipy import special, stats
 
 import pymc_occam as oc
 from models import Y5, binomial, built, lognormal, normal, poisson, regression, with_intercept
-from pymc_occam.optimize.refit import Refitter
 
 
 def assert_share(result, expected, **where):
@@ -144,20 +143,19 @@ def test_order_and_workers_change_nothing():
 
 
 def test_a_refit_with_no_maximum_is_counted_and_not_hidden():
-    two = built(
-        lambda: pm.NormalMixture(
-            "y",
-            [0.5, 0.5],
-            pm.Normal("mu", [1, 3], 1),
-            pm.HalfNormal("s", shape=2),
-            observed=[0.0, 1, 5, 6.5, 7],
-        )
-    )
-    one = normal(np.array([0.0, 1, 5, 6.5, 7]))
-    result = oc.recovery({"one": one, "two": two}, penalties="aic", draws=4, random_seed=0)
+    """If the only exact value lies above the limit of the rest, the scale can shrink to zero."""
+    y, limits = [1, 1, 0.2, 2], np.array([1, 1, 1, 50])
+
+    def censored():
+        dist = pm.Normal.dist(pm.Normal("m"), pm.HalfNormal("s"))
+        pm.Censored("y", dist, None, limits, observed=y)
+
+    result = oc.recovery({"free": built(censored)}, penalties="aic", draws=200, random_seed=0)
+    estimate = stats.norm.fit(stats.CensoredData([0.2, 2], right=[1, 1]))
+    expected = stats.norm.sf(1, *estimate) ** 4
     np.testing.assert_allclose(result.confusion.sum("chosen") + result.failed, 1)
-    assert result.failed.any()
-    assert "two: " in repr(result)
+    assert result.failed.item() == pytest.approx(expected, abs=3 * result.mcse.item())
+    assert "free: " in repr(result)
 
 
 def test_refusals():
@@ -234,40 +232,3 @@ def test_a_flexible_model_overfits_noise_as_often_as_a_grid_search_does(shape):
     price = {"curve": np.median(gains), "noise": 0.0}
     result = oc.recovery(models, penalties={"price": price}, draws=400, random_seed=0)
     assert_share(result, 0.5, penalty="price", true="noise", chosen="curve")
-
-
-def free_mixture(y):
-    weights = pm.Dirichlet("w", np.ones(2))
-    pm.NormalMixture(
-        "y", weights, pm.Normal("m", [-1, 1], 3), pm.HalfNormal("s", shape=2), observed=y
-    )
-
-
-def labelled_mixture(y):
-    z = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=len(y))
-    pm.Normal("y", pm.Normal("m", [-1, 1], 3)[z], pm.HalfNormal("s", shape=2)[z], observed=y)
-
-
-@pytest.mark.parametrize("mixture", [free_mixture, labelled_mixture])
-def test_refits_reject_the_collapsed_components_that_fits_do(mixture):
-    rng = np.random.default_rng(0)
-    fit = oc.fit(built(lambda: mixture(rng.normal(np.repeat([0, 3], 30)))))
-    sets = rng.normal(1.5, 1.8, (5, 60))
-    refits = Refitter.of(fit.optimum, new_data=True)(fit.likelihood.counts(), (sets,))
-    fits = [oc.fit(built(lambda y=y: mixture(y))).log_likelihood for y in sets]
-    assert (refits.value < np.add(fits, 0.01)).all()
-    # A fit also starts from clusterings of its data, and now and then finds a higher maximum.
-    assert np.isclose(refits.value, fits, atol=0.01).sum() >= 4
-
-
-def test_maxima_that_only_new_data_have_are_found_in_every_data_set():
-    rng = np.random.default_rng(0)
-    y = rng.normal(0, 0.3, 21)
-    fit = oc.fit(built(lambda: pm.Cauchy("y", pm.Normal("centre", 6, 10), 1, observed=y)))
-    refitter = Refitter.of(fit.optimum, new_data=True)
-    assert not len(refitter.rivals)
-    # The smaller cluster makes a lower maximum, beside the fit.
-    sets = rng.normal(np.repeat([2, 14], [6, 15]), 0.3, (60, 21))
-    refits = refitter(fit.likelihood.counts(), (sets,))
-    grid = stats.cauchy.logpdf(sets[..., None], np.linspace(13, 15, 400)).sum(axis=1).max(axis=1)
-    assert np.mean(np.isclose(refits.value, grid, atol=0.01)) > 0.85

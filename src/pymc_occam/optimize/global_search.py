@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_CACHE, chunk_size
 from pymc_occam.errors import FitError, OccamError
@@ -332,7 +333,7 @@ class _RandomStarts:
         room = chunk_size(fit.problem.width * (len(start) + 5), 5 * IN_CACHE)
         most = _MOST_COSTLY if few else _MOST_IN_A_ROUND
         self.count = int(np.clip(room, _LEAST_IN_A_ROUND, most))
-        space = fit.problem.space
+        space, self.sets = fit.problem.space, DataSets(fit.weights)
         self.scanned = np.isin(
             np.arange(space.size), [i for i, x in space.locations.items() if x.complete]
         )
@@ -355,14 +356,14 @@ class _RandomStarts:
         divisible = np.count_nonzero(self.likelihood.observed.counts) > 1
         useful = divisible and len(self.start) <= _MOST_SUBSAMPLED and not self.scanned.any()
         count = self.count // 4 if useful else 0
-        points = np.tile(self._anchor, (count, 1))
-        return Starts(starts.fitted_to_subsets(self.likelihood, points, self.rng), independent=True)
+        found = starts.fitted_to_subsets(self.likelihood, self.sets, self._anchor, count, self.rng)
+        return replace(found, independent=True)
 
     def drawn(self, _: np.ndarray) -> Starts:
-        return Starts(self._from_priors(self._anchor, max(2, self.count // 3)), independent=True)
+        return replace(self._from_priors(self._anchor, max(2, self.count // 3)), independent=True)
 
     def redrawn(self, _: np.ndarray) -> Starts:
-        return Starts(self._from_priors(self.fit.best.theta[0], self.count // 6))
+        return self._from_priors(self.fit.best.theta, self.count // 6)
 
     def perturbed(self, _: np.ndarray) -> Starts:
         spreads = np.resize([2.0, 5.0, 1.0, 0.3], self.count // 3)
@@ -371,10 +372,10 @@ class _RandomStarts:
     @property
     def _anchor(self) -> np.ndarray:
         """The user's start, under the best values of the coordinates that were enumerated."""
-        return np.where(self.held, self.fit.best.theta[0], self.start)
+        return np.where(self.held, self.fit.best.theta, self.start)
 
-    def _from_priors(self, anchor: np.ndarray, count: int) -> np.ndarray:
-        if not count:
-            return anchor[None][:0]
+    def _from_priors(self, anchor: np.ndarray, count: int) -> Starts:
         screening = _LATER_SCREENING if self.fit.tops or self.fit.sparing else _SCREENING
-        return starts.from_priors(self.likelihood, anchor, self.held, count, screening, self.rng)
+        return starts.from_priors(
+            self.likelihood, self.sets, anchor, self.held, count, screening, self.rng
+        )

@@ -5,21 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_occam.core.differentiable import DataSets
 from pymc_occam.core.likelihood import Likelihood
 from pymc_occam.core.numerics import IN_MEMORY, chunk_size, chunks
 from pymc_occam.core.observed import Data
 from pymc_occam.notes import FitNote
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.frequencies import coordinates
-from pymc_occam.optimize.maximise import maximise
-from pymc_occam.optimize.multistart import CONFIDENCE, Multistart, Starts
+from pymc_occam.optimize.multistart import Multistart, Starts
 from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.polish import reached_limit
-from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.refit_search import MISSED, ROUGH, RefitSearch
 from pymc_occam.optimize.scans import Scanner
 from pymc_occam.optimize.singularities import SpikeTest
-from pymc_occam.optimize.starts import from_choices, scatter, with_values
+from pymc_occam.optimize.starts import from_choices, with_values
 from pymc_occam.optimize.status import Status
 
 # Within about a thousandth of a standard error of the maximum.
@@ -30,22 +28,14 @@ _MOST_DRAWS, _DRAWN_ELEMENTS = 16, 30_000
 _MOST_MEMBERS = 1000
 # An unfinished ascent this far out is on its way to infinity.
 _FAR = 1e6
-# For each pilot, the most draws of weights, and the most elements for one pass of all its ascents.
-_PILOTS = ((24, 40_000), *[(256, 100_000)] * 3)
-# Its starts under each draw. One comes from the weights raised to the second number.
-_OWN_STARTS, _SHARPNESS = 4, 4
-# Refits have missed a maximum that is higher by this many nats. So many are added at once, as they
-# may be the same; and so many in all.
-_MISSED, _AT_ONCE, _MOST_HIDDEN = 0.01, 2, 24
-# Its weights have so many times the bootstrap's variance, so that rare maxima show in few draws.
+# For each pilot, the most draws of weights, and the most elements that they may have together.
+_PILOTS = ((12, 4000), *[(256, 16_000)] * 2)
+# Beyond so many elements, weights move the likelihood too little to be worth a pilot.
+_MOST_PILOTED = 25_000
+# So few refits cost less to search than the later pilots would.
+_FEW_REFITS = 256
+# Their weights have so many times the bootstrap's variance, so that rare maxima show in few draws.
 _DISPERSION = 3.0
-# On data from the fit itself, a refit gains more than k and so many nats once in a hundred times.
-_USUAL_GAIN = 3.0
-# For a data set that needs a search of its own: the draws in a round, and the most rounds.
-_FRESH_DRAWS, _FRESH_ROUNDS = 4, 3
-# If a fit had no rival, so many such data sets go first; the rest only if a second maximum shows.
-_PILOT_SETS = 24
-_ROUGH = AscentSettings(tolerance=1e-4, passes=40)
 
 
 class Refits(NamedTuple):
@@ -59,6 +49,9 @@ class Refits(NamedTuple):
 @dataclass(frozen=True)
 class Refitter:
     """Refits a model from its optimum, and from anywhere else that a maximum may then lie.
+
+    New data, and weights that are `rugged`, get a search that goes on while it finds higher maxima.
+    If that does not end, the refits are refused with a `FitError`.
 
     Attributes
     ----------
@@ -77,7 +70,8 @@ class Refitter:
     rugged: bool = False
 
     @classmethod
-    def of(cls, optimum: Optimum, *, new_data: bool = False) -> "Refitter":
+    def of(cls, optimum: Optimum, *, new_data: bool = False, count: float = np.inf) -> "Refitter":
+        """For about `count` refits, under other weights or to new data."""
         likelihood = optimum.likelihood
         space = likelihood.space
         nowhere = np.empty((0, space.size))
@@ -88,32 +82,29 @@ class Refitter:
         single = _has_one_maximum(likelihood)
         simple = single and not space.choices
         refitter = cls(optimum, fresh, nowhere if simple else _other_maxima(optimum))
-        return refitter if single or new_data else refitter._with_hidden_maxima()
+        if single or new_data:
+            return refitter
+        return replace(refitter, rugged=refitter._weights_create_maxima(count))
 
-    def _with_hidden_maxima(self) -> "Refitter":
-        """Add the maxima that only some weights create, until a pilot's searches find no more.
+    def _weights_create_maxima(self, count: float) -> bool:
+        """Whether a round of further starts raises any refit under overdispersed weights.
 
         The first pilot is small, and is the last if its ascents under each draw all agree.
         """
-        likelihood, rng, refitter = self.optimum.likelihood, np.random.default_rng(1), self
-        for pilot, (most, work) in enumerate(_PILOTS):
-            draws = min(work // (likelihood.work * _OWN_STARTS), most)
+        likelihood, rng = self.optimum.likelihood, np.random.default_rng(1)
+        for most, work in _PILOTS:
+            draws = min(work // likelihood.work, most) or int(likelihood.work < _MOST_PILOTED)
             if not draws or likelihood.hints.noise:
                 break
-            search = _pilot(self.optimum, draws, rng)
-            best, before = search.leaders, len(refitter.rivals)
-            # An ascent may have passed the others by climbing rounding error.
-            noise = rounding_error(likelihood, search.ends.theta[best], likelihood.hints.smooth)
-            missed = np.flatnonzero(search.ends.converged[best] & (NOISE_MARGIN * noise < _MISSED))
-            while missed.size and len(refitter.rivals) - len(self.rivals) < _MOST_HIDDEN:
-                missed = missed[
-                    search.top[missed] > refitter(search.weights[missed]).value + _MISSED
-                ]
-                found, missed = search.ends.theta[best[missed[:_AT_ONCE]]], missed[_AT_ONCE:]
-                refitter = replace(refitter, rivals=np.vstack([refitter.rivals, found]))
-            if len(refitter.rivals) == before and (pilot or not _below_top(search).any()):
+            shapes = np.repeat(likelihood.counts(), draws, axis=0) / _DISPERSION
+            search = replace(self, settings=ROUGH)._from_fit(rng.gamma(shapes, _DISPERSION))
+            if search.explore(search.everyone).any():
+                return True
+            if np.isinf(search.gaps).all():
                 break
-        return replace(refitter, rugged=len(refitter.rivals) > len(self.rivals))
+            if count <= _FEW_REFITS:
+                return True
+        return False
 
     @property
     def is_regular(self) -> bool:
@@ -138,83 +129,52 @@ class Refitter:
             value = likelihood.log_likelihood(theta, weights, data)
             return Refits(theta, value, np.ones(len(theta), dtype=bool))
 
-        spikes = _spikes(optimum)
+        search = self._from_fit(weights, data, near)
+        if self.rugged if data is None else not _has_one_maximum(likelihood):
+            search.scan()
+            if self.rugged or search.is_rugged():
+                search.settle()
+        best = self._best(search)
+        for point in (optimum.theta, likelihood.space.start):
+            if not best.converged.all():
+                # An unfinished leader may yet prove to be on its way up a spike.
+                search.extend(search.leaders[~best.converged], self.settings)
+                search.climb(search.at(point, ~best.converged))
+                best = self._best(search)
+        return best
+
+    def _from_fit(
+        self, weights: np.ndarray, data: Data | None = None, near: np.ndarray | None = None
+    ) -> RefitSearch:
+        """The ascents from the fit, or from `near`, and from the fit's other maxima."""
+        optimum, likelihood = self.optimum, self.optimum.likelihood
+        spikes = _spikes(optimum, new_data=data is not None)
         # An ascent of a spike never ends, so each is looked at early, and resumed if it is none.
         passes = self.settings.passes
-        settings = replace(self.settings, passes=_ROUGH.passes if spikes.collapses else passes)
-        search = Multistart(likelihood, weights, data, settings, 2 * passes, spikes)
+        settings = replace(self.settings, passes=ROUGH.passes if spikes.collapses else passes)
+        search = RefitSearch(optimum, weights, data, settings, 2 * passes, spikes)
         everyone = search.everyone
 
-        def at(point: np.ndarray, members: np.ndarray = everyone) -> Starts:
-            return Starts(np.tile(point, (len(members), 1)), members)
-
         def height(point: np.ndarray) -> np.ndarray:
-            return likelihood.log_likelihood(at(point).theta, weights, data)
+            return likelihood.log_likelihood(search.at(point).theta, weights, data)
 
-        first = at(optimum.theta) if near is None else Starts(near, everyone)
+        first = search.at(optimum.theta) if near is None else Starts(near, everyone)
         if self.is_regular:
             settings = replace(settings, verify=data is not None and not likelihood.hints.unimodal)
             search.climb(first, settings, optimum.basis, optimum.identification.free)
         else:
             search.climb(first)
         for point in self.fresh:
-            search.climb(at(point))
+            search.climb(search.at(point))
         if len(self.rivals):
             # A rival is unlikely to gain much more from an ascent than the fit's own point did:
             # allow it three times that, a nat for each parameter, and five to spare.
             gain = search.top - height(optimum.theta)
             reach = 5 + optimum.k + 3 * np.where(np.isnan(gain), np.inf, gain)
-            tried = [at(x, everyone[~(height(x) + reach < search.top)]) for x in self.rivals]
+            tried = [search.at(x, ~(height(x) + reach < search.top)) for x in self.rivals]
             for part in chunks(len(tried), len(everyone), self.block_size):
                 search.climb(Starts.joined(tried[part]))
-        if self.rugged and data is None:
-            search.climb(_own_starts(optimum, weights, np.random.default_rng(2)))
-            if any(grid.complete for grid in likelihood.space.locations.values()):
-                self._scan(search, everyone)
-        if data is not None and near is None and not _has_one_maximum(likelihood):
-            # The fit is a good start only if it had no rival, and for data like its own.
-            alike = search.top - height(optimum.theta) < optimum.k + _USUAL_GAIN
-            alone = not (len(self.rivals) or likelihood.hints.mixture)
-            members = everyone[~(alike & alone)]
-            self._scan(search, members)
-            pilot, rest = np.split(members, [_PILOT_SETS if alone else len(members)])
-            self._draw_starts(search, pilot)
-            if rest.size and _below_top(search).any():
-                self._draw_starts(search, rest)
-        best = self._best(search)
-        for point in (optimum.theta, likelihood.space.start):
-            if not best.converged.all():
-                # An unfinished leader may yet prove to be on its way up a spike.
-                search.extend(search.leaders[~best.converged], self.settings)
-                search.climb(at(point, everyone[~best.converged]))
-                best = self._best(search)
-        return best
-
-    def _scan(self, search: Multistart, members: np.ndarray) -> None:
-        """Climb from the peaks of each member's own profiles."""
-        likelihood, space = self.optimum.likelihood, self.optimum.likelihood.space
-        weights = np.broadcast_to(search.weights, (len(search.everyone), search.weights.shape[1]))
-        lines = [*space.breakpoints.values(), *(x.values for x in space.locations.values())]
-        each = max(map(len, lines), default=0) * likelihood.width
-        for part in chunks(len(members), each, IN_MEMORY):
-            scanner = Scanner(likelihood, DataSets(weights, search.data)[members[part]])
-            peaks = [scanner.breakpoints(self.optimum.theta, i) for i in space.breakpoints]
-            found = Starts.joined([scanner.grids(space.start, space.locations), *peaks])
-            search.climb(Starts(found.theta, members[part][found.members]))
-
-    def _draw_starts(self, search: Multistart, members: np.ndarray) -> None:
-        """Climb from draws of the priors, in rounds, until enough agree on each member's best."""
-        likelihood, rng = self.optimum.likelihood, np.random.default_rng(2)
-
-        def drawn(pending: np.ndarray) -> Starts:
-            own = np.tile(np.intersect1d(pending, members), _FRESH_DRAWS)
-            points = np.tile(self.optimum.theta, (len(own), 1))
-            if own.size:
-                moving = likelihood.space.continuous
-                points[:, moving] = likelihood.prior_draws(len(own), rng)[:, moving]
-            return Starts(points, own, independent=True)
-
-        search.run([drawn], CONFIDENCE, _FRESH_ROUNDS)
+        return search
 
     def _best(self, search: Multistart) -> Refits:
         """Each member's best end. A spike is no maximum, and has no value."""
@@ -230,45 +190,10 @@ def _has_one_maximum(likelihood: Likelihood) -> bool:
     return likelihood.hints.unimodal or likelihood.hints.linear
 
 
-def _below_top(search: Multistart) -> np.ndarray:
-    """Mask of the ascents that ended at a maximum other than their member's highest."""
-    return search.ends.converged & (search.heights < search.top[search.members] - _MISSED)
-
-
-def _spikes(optimum: Optimum) -> SpikeTest:
+def _spikes(optimum: Optimum, new_data: bool) -> SpikeTest:
     """A narrow component counts as collapsed in a refit only if it did in the fit."""
     collapses = any(note.code is FitNote.UNBOUNDED for note in optimum.notes)
-    return SpikeTest.for_refits(optimum.likelihood, optimum.theta, collapses)
-
-
-def _pilot(optimum: Optimum, draws: int, rng: np.random.Generator) -> Multistart:
-    """Searches under each of some overdispersed draws of weights."""
-    likelihood = optimum.likelihood
-    spikes = _spikes(optimum)
-    weights = rng.gamma(np.repeat(likelihood.counts(), draws, axis=0) / _DISPERSION, _DISPERSION)
-    search = Multistart(likelihood, weights, None, _ROUGH, _ROUGH.passes, spikes)
-    search.climb(_own_starts(optimum, weights, rng))
-    return search
-
-
-def _own_starts(optimum: Optimum, weights: np.ndarray, rng: np.random.Generator) -> Starts:
-    """For each row of weights: a draw of the priors, two points near the fit, and one more.
-
-    That is the fit to its heaviest terms, which reaches a maximum that they make, however far off.
-    """
-    likelihood, theta, counts = optimum.likelihood, optimum.theta, optimum.likelihood.counts()
-    heavy = counts * (weights / np.where(counts > 0, counts, 1)) ** _SHARPNESS
-    heavy *= counts.sum() / heavy.sum(axis=1, keepdims=True)
-    fitted, count = maximise(likelihood, theta[None], counts, settings=_ROUGH), len(weights)
-    points = np.vstack(
-        [
-            likelihood.prior_draws(count, rng),
-            scatter(likelihood, fitted, np.repeat([1.0, 3.0], count), rng),
-            maximise(likelihood, np.tile(theta, (count, 1)), heavy, settings=_ROUGH).theta,
-        ]
-    )
-    members = np.tile(np.arange(count), _OWN_STARTS)
-    return Starts(np.where(likelihood.space.continuous, points, theta), members)
+    return SpikeTest.for_refits(optimum.likelihood, optimum.theta, collapses, new_data)
 
 
 def _other_maxima(optimum: Optimum) -> np.ndarray:
@@ -288,7 +213,7 @@ def _other_maxima(optimum: Optimum) -> np.ndarray:
     # Relabellings of one maximum, such as a mixture's, agree under any weights.
     weights = likelihood.counts() * rng.exponential(size=likelihood.counts().shape)
     heights = likelihood.log_likelihood(np.vstack([theta, found.theta]), weights)
-    repeated = np.tril(np.abs(heights[:, None] - heights) < _MISSED, -1).any(axis=1)[1:]
+    repeated = np.tril(np.abs(heights[:, None] - heights) < MISSED, -1).any(axis=1)[1:]
     found, searched = found[~repeated], len(search.heights)
     if space.choices:
         search.climb(from_choices(space, theta))

@@ -48,11 +48,15 @@ class SpikeTest:
         return cls(likelihood, _density_ceiling(likelihood), collapses)
 
     @classmethod
-    def for_refits(cls, likelihood: Likelihood, theta: np.ndarray, collapses: bool) -> "SpikeTest":
-        """Against the fit `theta`, which serves for any data. Only mixtures pay for the test."""
-        if not likelihood.hints.mixture:
-            return cls(likelihood, np.inf)
-        return cls(likelihood, np.nanmax(likelihood.terms(theta[None])) + _TALLER, collapses)
+    def for_refits(
+        cls, likelihood: Likelihood, theta: np.ndarray, collapses: bool, new_data: bool
+    ) -> "SpikeTest":
+        """A mixture is held against the fit `theta`. Other models are tested only on new data."""
+        if likelihood.hints.mixture:
+            return cls(likelihood, np.nanmax(likelihood.terms(theta[None])) + _TALLER, collapses)
+        ceiling = _density_ceiling(likelihood) if new_data else np.empty(0)
+        # A row that was censored may have a density in new data, so one ceiling serves all.
+        return cls(likelihood, max(ceiling[np.isfinite(ceiling)], default=np.inf))
 
     def __call__(self, found: Maxima, data: Data | None = None) -> np.ndarray:
         likelihood, theta, spiked = self.likelihood, found.theta, found.value == np.inf

@@ -1,11 +1,13 @@
-"""Generators of starts for a fit. Most are scaled by the data, so the priors barely matter."""
+"""Generators of starts for a search. Most are scaled by the data, so the priors barely matter."""
 
 import itertools
 from dataclasses import replace
 
 import numpy as np
 
+from pymc_occam.core.differentiable import DataSets, select_data
 from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.numerics import chunks
 from pymc_occam.core.space import Grid, ParameterSpace
 from pymc_occam.core.transforms import FoldingTransform
 from pymc_occam.optimize.bfgs import AscentSettings
@@ -83,17 +85,18 @@ def scatter(
 ) -> np.ndarray:
     """Points about a maximum, `spread` standard errors of a single observation away.
 
-    That scale follows the data, so it does not depend on the units of any covariate.
+    That scale follows the data, so it does not depend on the units of any covariate. With a
+    maximum for each spread, the first one's curvature serves for all.
     """
     space, free = likelihood.space, likelihood.space.continuous
     transform = FoldingTransform(space.lower[free], space.upper[free])
     u = transform.from_box(around.theta[:, free])
     with np.errstate(all="ignore"):
         scale = conditional_errors(np.nan_to_num(around.basis))[0] * np.sqrt(likelihood.observed.n)
-    limit = np.where(transform.folded, 0.5, 1e3 * (1 + np.abs(u[0])))
+    limit = np.where(transform.folded, 0.5, 1e3 * (1 + np.abs(u)))
     scale = np.where((scale > 0) & (scale < limit), scale, np.where(transform.folded, 0.5, 1.0))
-    points = np.repeat(around.theta, len(spread), axis=0)
-    shifts = spread[:, None] * scale * rng.standard_normal((len(spread), len(scale)))
+    points = np.broadcast_to(around.theta, (len(spread), space.size)).copy()
+    shifts = spread[:, None] * scale * rng.standard_normal((len(spread), free.sum()))
     points[:, free] = transform.to_box(
         u + np.where(transform.folded, np.clip(shifts, -2, 2), shifts)
     )
@@ -101,38 +104,61 @@ def scatter(
 
 
 def fitted_to_subsets(
-    likelihood: Likelihood, starts: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Fits to a few observations, which reach the maxima that clusters and outliers make."""
-    if not len(starts):
-        return starts
-    counts = likelihood.observed.counts
-    weights = np.tile(0.02 * counts / counts.sum(), (len(starts), 1))
+    likelihood: Likelihood,
+    sets: DataSets,
+    anchors: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+) -> Starts:
+    """Fits to a few rows of each set, which reach the maxima that clusters and outliers make."""
+    members = np.repeat(np.arange(len(anchors)), count)
+    if not members.size:
+        return Starts(anchors[members], members)
+    weights = (0.02 * sets.weights / sets.weights.sum(axis=1, keepdims=True))[members]
     # The worst fitted observations are the likeliest to belong to another maximum.
-    order = np.argsort(np.where(counts > 0, likelihood.terms(starts[:1])[0], np.inf))
-    for member, row in enumerate(weights):
-        pool = order[: max(1, np.count_nonzero(counts) // (1 if member % 2 else 4))]
+    terms = likelihood.terms_at(anchors, sets.data)
+    order = np.argsort(np.where(sets.weights > 0, terms, np.inf))
+    for turn, (member, row) in enumerate(zip(members, weights, strict=True)):
+        pool = order[member, : max(1, np.count_nonzero(row) // (1 if turn % 2 else 4))]
         row[rng.choice(pool, likelihood.space.size + 1)] = 1.0
     settings = replace(ROUGHLY, passes=10 if likelihood.hints.black_box else 25)
-    return maximise(likelihood, starts, weights=weights, settings=settings).theta
+    data = select_data(sets.data, members)
+    found = maximise(likelihood, anchors[members], weights, data=data, settings=settings)
+    return Starts(found.theta, members)
 
 
 def from_priors(
     likelihood: Likelihood,
-    anchor: np.ndarray,
+    sets: DataSets,
+    anchors: np.ndarray,
     held: np.ndarray,
     count: int,
     screening: int,
     rng: np.random.Generator,
-) -> np.ndarray:
-    """Points with some coordinates of `anchor` redrawn, out of `screening` times as many."""
-    draws = likelihood.prior_draws(count * screening, rng)
+) -> Starts:
+    """Each set's anchor with some coordinates redrawn: `count` of `screening` times as many."""
+    if not count:
+        return Starts(anchors[:0])
+    draws = likelihood.prior_draws(len(anchors) * count * screening, rng)
     # Redrawing a few coordinates finds, say, a peak's centre while its height stays right.
     kept = rng.random(draws.shape) < rng.choice([0.0, 0.5, 0.8], (len(draws), 1))
     kept[np.arange(len(draws)), rng.integers(draws.shape[1], size=len(draws))] = False
-    draws = np.where(kept | held, anchor, draws)
-    values = likelihood.log_likelihood(draws)
+    draws = np.where(kept | held, np.repeat(anchors, count * screening, axis=0), draws)
+    return screened(likelihood, sets, draws.reshape(len(anchors), -1, draws.shape[1]), count)
+
+
+def screened(likelihood: Likelihood, sets: DataSets, points: np.ndarray, count: int) -> Starts:
+    """So many of each set's points, (sets, points, p), at which its likelihood is finite."""
+    length, size = points.shape[1:]
+    values = np.empty(points.shape[:2])
+    for part in chunks(len(points), length * likelihood.width):
+        own = sets[part].repeated(length)
+        flat = likelihood.value(points[part].reshape(-1, size), own.weights, own.data)
+        values[part] = flat.reshape(-1, length)
     # The best would all share one basin, so every other start is taken as it comes.
-    ranked = np.argsort(-values)[: (count + 1) // 2]
-    others = np.setdiff1d(np.flatnonzero(np.isfinite(values)), ranked)[: count // 2]
-    return draws[np.append(ranked, others)]
+    best = np.argsort(-values)[:, : (count + 1) // 2]
+    unused = np.isfinite(values)
+    np.put_along_axis(unused, best, False, axis=1)
+    members, others = np.nonzero(unused & (unused.cumsum(axis=1) <= count // 2))
+    members = np.append(np.repeat(np.arange(len(best)), best.shape[1]), members)
+    return Starts(points[members, np.append(best, others)], members)

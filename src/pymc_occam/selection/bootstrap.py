@@ -28,7 +28,7 @@ def draw_parameters(
     runner: Runner,
 ) -> Refits:
     """Refit under Dirichlet weights on the units and on the base's atoms."""
-    refitter = Refitter.of(fit.optimum)
+    refitter = Refitter.of(fit.optimum, count=draws)
     smooth = refitter.is_regular and not by_counting(fit.optimum.likelihood)
     surrogate = PolynomialSurrogate.of(fit.optimum) if smooth else None
     job, size = _Job(refitter, surrogate, units, base, concentration), refitter.block_size

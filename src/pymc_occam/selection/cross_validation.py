@@ -66,16 +66,18 @@ class CrossValidator:
 
     @classmethod
     def of(
-        cls, optimum: Optimum, name: str, units: Units, new_data: bool = False
+        cls, optimum: Optimum, name: str, units: Units, folds: Folds | None = None
     ) -> "CrossValidator":
+        """For some folds of the observed data; with none, for `on_new_data`."""
         if _is_series(optimum.likelihood, units):
             raise UnsupportedModelError(
                 "The observations are a series: in one of the candidates each is a covariate of "
                 'later ones, and so cannot be held out. Use penalty="snml", which predicts each '
                 'from those before it, or "evidence".'
             )
-        refitter = replace(Refitter.of(optimum, new_data=new_data), settings=_EXACT)
-        return cls(refitter, units.members(name))
+        count = np.inf if folds is None else folds.held.shape[0]
+        refitter = Refitter.of(optimum, new_data=folds is None, count=count)
+        return cls(replace(refitter, settings=_EXACT), units.members(name))
 
     @property
     def likelihood(self) -> Likelihood:
@@ -208,7 +210,9 @@ class CrossValidator:
     def _predicted(self) -> tuple[np.ndarray, np.ndarray] | None:
         """For each atom with one unit held out, the fall of its score and the refit."""
         optimum = self.refitter.optimum
-        simple = self.refitter.is_regular and not len(self.refitter.rivals)
+        simple = self.refitter.is_regular and not (
+            len(self.refitter.rivals) or self.refitter.rugged
+        )
         if not simple or by_counting(self.likelihood) or self.likelihood.hints.noise:
             return None
         if (surrogate := PolynomialSurrogate.of(optimum, _SPREAD)) is None:

@@ -204,8 +204,8 @@ def _cv(name: str, fitted: FittedCandidates, runner: Runner) -> PenaltyValue:
             "Only observed units can be held out, not the draws of a prior's base measure. Leave "
             '`prior` out, or use penalty="tic".'
         )
-    validator = CrossValidator.of(fit.optimum, name, units)
     folds = read_folds(fitted.options.folds, units, fitted.options.seed)
+    validator = CrossValidator.of(fit.optimum, name, units, folds)
     optimism, unseen, lacking = validator(folds, runner)
     names = fit.likelihood.space.describe(lacking)
     findings = (

@@ -189,7 +189,7 @@ def _validators(fitted: FittedCandidates, draws: int) -> dict[str, CrossValidato
     folds = read_folds(None, units, fitted.options.seed)
 
     def validator(name: str) -> CrossValidator:
-        found = CrossValidator.of(fits[name].optimum, name, units, new_data=True)
+        found = CrossValidator.of(fits[name].optimum, name, units)
         if (lacking := found.blind_folds(folds.held)[1]).any():
             names = found.likelihood.space.describe(lacking)
             raise UnsupportedModelError(
@@ -265,7 +265,8 @@ class _ModelSimulation:
             if regression := self.regressions[name]:
                 score = np.fmax(regression.maximum(data[0].reshape(count, -1)) + constant, -np.inf)
             elif possible.size:
-                found = refitter(select(weights, possible), select_data(data, possible))
+                with naming(name):
+                    found = refitter(select(weights, possible), select_data(data, possible))
                 known, fits = found.converged | (found.value == -np.inf), found.converged
                 own = select_data(data, possible[fits]) or data
                 constant[possible[fits]] += likelihood.correction(found.theta[fits], own)

@@ -1,0 +1,169 @@
+"""The search of a batch of refits, which goes on for as long as it finds higher maxima."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_occam.core.differentiable import DataSets
+from pymc_occam.core.likelihood import Likelihood
+from pymc_occam.core.numerics import IN_MEMORY, chunks
+from pymc_occam.core.observed import Data
+from pymc_occam.errors import FitError
+from pymc_occam.optimize import starts
+from pymc_occam.optimize.bfgs import AscentSettings
+from pymc_occam.optimize.maximise import Maxima, maximise
+from pymc_occam.optimize.multistart import Multistart, Starts
+from pymc_occam.optimize.optimum import Optimum
+from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
+from pymc_occam.optimize.scans import Scanner
+from pymc_occam.optimize.singularities import SpikeTest
+
+# A refit has missed a maximum that is higher by this many nats.
+MISSED = 0.01
+# For an ascent that need only show which maximum it leads to.
+ROUGH = AscentSettings(tolerance=1e-4, passes=40)
+# The search is settled when a round raises no more than this share of the refits. It gives
+# up after so many rounds.
+_SETTLED, _MOST_ROUNDS = 0.005, 12
+# The members of a pilot, which are fewer if together they have more than so many elements.
+_PILOT_SETS, _PILOT_WORK = (4, 24), 10_000
+# If 2% of the refits had missed, a sample of this size would show one 19 times in 20.
+_SAMPLE = 150
+# A second maximum that is within so many nats of the first may lead on other data.
+_CLOSE = 10.0
+# In a round, a member has so many kinds of start, so many of each, and screens so many for each.
+_KINDS, _EACH, _SCREENING = 7, 2, 8
+# A small batch is repeated in a round, up to so many members and so many times.
+_FULL_ROUND, _MOST_REPEATS = 60, 6
+
+
+class RefitSearch(Multistart):
+    """A search under other weights or data than those of a fit."""
+
+    problem: Likelihood
+
+    def __init__(
+        self,
+        optimum: Optimum,
+        weights: np.ndarray,
+        data: Data | None,
+        settings: AscentSettings,
+        passes: int,
+        spikes: SpikeTest,
+    ) -> None:
+        super().__init__(optimum.likelihood, weights, data, settings, passes, spikes)
+        self.optimum, self.rng = optimum, np.random.default_rng(2)
+        self.sets = DataSets(np.broadcast_to(weights, (len(self.everyone), weights.shape[1])), data)
+        self.missed = np.empty((0, self.problem.space.size))
+
+    def at(self, point: np.ndarray, among: np.ndarray | slice = slice(None)) -> Starts:
+        """One point as a start for the members that a mask picks; by default for all."""
+        members = self.everyone[among]
+        return Starts(np.tile(point, (len(members), 1)), members)
+
+    def scan(self) -> None:
+        """Climb from the peaks of each member's own profiles."""
+        likelihood, space = self.problem, self.problem.space
+        lines = [*space.breakpoints.values(), *(x.values for x in space.locations.values())]
+        each = max(map(len, lines), default=0) * likelihood.width
+        for part in chunks(len(self.everyone), each, IN_MEMORY):
+            scanner = Scanner(likelihood, self.sets[part])
+            peaks = [scanner.breakpoints(self.optimum.theta, i) for i in space.breakpoints]
+            found = Starts.joined([scanner.grids(space.start, space.locations), *peaks])
+            self.climb(Starts(found.theta, self.everyone[part][found.members]))
+
+    def is_rugged(self) -> bool:
+        """Whether a round of starts raises any of a sample of the members.
+
+        A second maximum is far more often lower than higher, so a few members go first, and the
+        rest of the sample follows only if one of them has a second near its best.
+        """
+        count = np.clip(_PILOT_WORK // self.problem.work, *_PILOT_SETS)
+        if self.explore(self.everyone[:count]).any():
+            return True
+        gaps = self.gaps[np.isfinite(self.gaps)]
+        # Gaps that vary by half their size may close, however wide they are.
+        close = gaps.size and gaps.min() < max(_CLOSE, np.median(gaps) / 2)
+        rest = self.everyone[count:_SAMPLE] if len(self.everyone) > count else self.everyone
+        return bool(close and self.explore(rest, self._repeats).any())
+
+    def settle(self) -> None:
+        """Give every member further rounds, until one raises next to none of them."""
+        for _ in range(_MOST_ROUNDS):
+            share = self.explore(self.everyone, self._repeats).mean()
+            if share <= _SETTLED:
+                return
+        space = self.problem.space
+        raise FitError(
+            f"The likelihood has so many maxima that the last of {_MOST_ROUNDS} rounds of starts "
+            f"still found higher ones for {share:.1%} of the refits. Keep "
+            f"{space.describe(space.continuous)} to plausible ranges with bounded priors, or use "
+            "fewer parameters. In a mixture, share one scale between the components."
+        )
+
+    def explore(self, members: np.ndarray, repeats: int = 1) -> np.ndarray:
+        """Climb from a round of starts, or several, for some members. Masks those that it raises."""
+        before, old = self.top, len(self.heights)
+        space, turns = self.problem.space, np.tile(members, repeats)
+        each = _KINDS * _EACH * max(self.problem.width, self.weights.shape[1], space.size**2)
+        for part in chunks(len(turns), each, IN_MEMORY) if space.continuous.any() else ():
+            found = self._starts(turns[part])
+            self.climb(Starts(found.theta, turns[part][found.members]), ROUGH)
+        # A rough ascent that leads may prove to be on a spike, and so pass the lead to another.
+        rough = np.arange(len(self.heights)) >= old
+        while (leading := self.leaders[rough[self.leaders] & np.isfinite(self.top)]).size:
+            self.extend(leading, self.settings)
+            rough[leading] = False
+        raised = (self.top > before + MISSED) & (self.gains[self.leaders] < MISSED)
+        self.missed = np.vstack([self.missed, self.ends.theta[self.leaders[raised]]])
+        return raised[members]
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """By member, how far its second maximum is below its first; infinite if it has none."""
+        top = self.top
+        lower = self.ends.converged & (self.heights < top[self.members] - MISSED)
+        second = self._greatest(np.where(lower, self.heights, -np.inf))
+        return np.where(second > -np.inf, top, 0.0) - second
+
+    @property
+    def _repeats(self) -> int:
+        """Few members have few maxima to lend one another, so each needs more starts."""
+        turns = min(_FULL_ROUND, _PILOT_WORK // self.problem.work)
+        return int(np.clip(turns // len(self.everyone), 1, _MOST_REPEATS))
+
+    def _starts(self, members: np.ndarray) -> Starts:
+        """Those of a fit's search; and others' maxima, above all the ones that were missed."""
+        likelihood, space, rng = self.problem, self.problem.space, self.rng
+        sets, leaders, held = self.sets[members], self.ends.theta[self.leaders], ~space.continuous
+        best, own = leaders[members], np.tile(np.arange(len(members)), _EACH)
+        anchors = np.where(held, best, space.start)
+        around = replace(self._fitted, theta=best[own])
+        spreads = np.repeat([1.0, 3.0], len(members))
+        found = [
+            starts.fitted_to_subsets(likelihood, sets, anchors, _EACH, rng),
+            starts.from_priors(likelihood, sets, anchors, held, _EACH, _SCREENING, rng),
+            starts.from_priors(likelihood, sets, best, held, _EACH, _SCREENING, rng),
+            Starts(np.where(held, best[own], likelihood.prior_draws(len(own), rng)), own),
+            Starts(starts.scatter(likelihood, around, spreads, rng), own),
+        ]
+        for pool in filter(len, (leaders, self.missed)):
+            points = rng.choice(pool, (len(members), _EACH * _SCREENING))
+            found.append(starts.screened(likelihood, sets, points, _EACH))
+        return Starts.joined(found)
+
+    @cached_property
+    def _fitted(self) -> Maxima:
+        """The fit, with its curvature in all the continuous coordinates."""
+        theta = self.optimum.theta[None]
+        return maximise(self.problem, theta, self.problem.counts(), settings=ROUGH)
+
+    def _heights(self, found: Maxima, members: np.ndarray) -> np.ndarray:
+        heights, top = super()._heights(found, members), self.top[members]
+        # An ascent that beats the others may have done so by climbing rounding error.
+        if (ahead := (heights > top + MISSED) & (top > -np.inf)).any():
+            sets, smooth = self.sets[members[ahead]], self.problem.hints.smooth
+            noise = rounding_error(self.problem, found.theta[ahead], smooth, sets)
+            heights[ahead] -= NOISE_MARGIN * noise
+        return heights
