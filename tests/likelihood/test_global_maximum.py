@@ -106,6 +106,19 @@ def test_a_plateau_is_left_among_many_parameters():
         assert oc.fit().log_likelihood > normal_maximum(y - curve)
 
 
+@pytest.mark.parametrize("seed", [6, 30, 35, 42])
+def test_a_damped_wave_fits_noise_as_well_as_a_grid_does(seed):
+    x, y = np.linspace(0.25, 10, 40), np.random.default_rng(seed).normal(0, 0.5, 40)
+    speeds, rates = np.meshgrid(np.linspace(0, 6, 300), np.linspace(0, 3, 60))
+    shapes = np.exp(-rates[..., None] * x) * np.cos(speeds[..., None] * x)
+    shape = shapes.reshape(-1, 40)[np.argmax((shapes @ y) ** 2 / np.vecdot(shapes, shapes))]
+    with pm.Model():
+        wave = pt.exp(-H("rate", 2) * x) * pt.cos(pm.Uniform("speed", 0, 6) * x)
+        N("y", N("a", 0, 5) * wave, H("s"), observed=y)
+        found = oc.fit().log_likelihood
+    assert found > normal_maximum(y - shape * (shape @ y) / (shape @ shape)) - 1e-3
+
+
 def test_draws_reach_a_maximum_that_the_fit_does_not_have():
     y, grid = np.array([-0.3, 0, 0.1, 0.3, 0.4, 9.0]), np.linspace(-2, 11, 5000)
     fit = oc.fit(built(lambda: pm.Cauchy("y", N("m", 0, 5), 1, observed=y)))

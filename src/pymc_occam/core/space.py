@@ -119,6 +119,11 @@ class ParameterSpace:
             {dim: labels for dim, labels in self.coords.items() if dim in dims},
         )
 
+    @property
+    def complete_grids(self) -> dict[int, Grid]:
+        """Those of `locations` that miss no peak, as a frequency's does."""
+        return {index: grid for index, grid in self.locations.items() if grid.complete}
+
     def describe(self, mask: np.ndarray, most: int = 5) -> str:
         """The masked coordinates by name, for a message."""
         names = list(dict.fromkeys(self.labels[i] for i in np.flatnonzero(mask)))

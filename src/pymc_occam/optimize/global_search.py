@@ -19,6 +19,7 @@ from pymc_occam.optimize.identification import identify
 from pymc_occam.optimize.maximise import Maxima
 from pymc_occam.optimize.multistart import (
     CONFIDENCE,
+    MISSED,
     MOST_ROUNDS,
     TIE,
     Multistart,
@@ -67,6 +68,10 @@ _CROWD = 3
 _STRANDED = 10.0
 # In nats: a gap that decides no comparison; and half of what a parameter gains from noise alone.
 _NEAR, _NEAR_PER_PARAMETER = 2.0, 0.25
+# A large round has up to so many sets of starts, and fewer if they have over so many elements.
+_MOST_COPIES, _COPIED_WORK = 12, 20_000
+# The highest maxima from which frequencies are then scanned again.
+_RESCANNED = 3
 
 _log = logging.getLogger(__name__)
 
@@ -130,6 +135,8 @@ def search(
             fit.run(generators, confidence=1.0, rounds=2)
         # The many maxima between breakpoints have all been profiled.
         unconfirmed = explore and not space.breakpoints and not _go_on(fit, generators)
+        if explore and not fit.sparing:
+            _search_among_equals(fit, rng)
     if clustered or (explore and fit.top[0] > before + fit.tie):
         _sweep(fit, start, rescan=True)
     fit.resume(np.argsort(-fit.heights)[:3], patient, _MOST_PASSES)
@@ -165,7 +172,7 @@ def search(
 def _sweep(fit: "_FitSearch", start: np.ndarray, rescan: bool) -> None:
     """Leave plateaus, and scan each frequency given the rest, until nothing is gained."""
     likelihood = fit.problem
-    complete = {i: grid for i, grid in likelihood.space.locations.items() if grid.complete}
+    complete = likelihood.space.complete_grids
     for _ in range(_MOST_SWEEPS):
         before = fit.top[0]
         if rescan and complete:
@@ -201,6 +208,30 @@ def _go_on(fit: "_FitSearch", generators: Sequence[StartGenerator]) -> bool:
         fit.run(generators, CONFIDENCE, rounds=1)
     _log.info("After %d ascents, P(global) is %.2f.", seen, fit.confidence[0])
     return fit.is_exhausted()
+
+
+def _search_among_equals(fit: "_FitSearch", rng: np.random.Generator) -> None:
+    """If another maximum is nearly as high, add large rounds until one finds none higher.
+
+    Such maxima come from fitting noise. The highest is then often narrow and draws few starts,
+    against the assumption of the stopping rule.
+    """
+    likelihood, margin = fit.problem, max(MISSED, fit.tie)
+    copies = min(_COPIED_WORK // (likelihood.work * likelihood.space.size), _MOST_COPIES)
+    rivals = fit.near_top & fit.ends.converged & (fit.heights < fit.top[0] - margin)
+    if not (copies and rivals.any()):
+        return
+    sets = DataSets(np.repeat(fit.weights, copies, axis=0))
+    for _ in range(MOST_ROUNDS):
+        before, best = fit.top[0], replace(fit.best, theta=fit.best.theta.repeat(copies, axis=0))
+        fit.climb(Starts(starts.of_every_kind(likelihood, sets, best, rng).theta))
+        if not fit.top[0] > before + margin:
+            break
+    # A frequency's profile depends on the rest, such as a decay, and those differ by maximum.
+    near = np.flatnonzero(fit.near_top & fit.ends.converged)
+    distinct = near[np.unique(np.round(-fit.heights[near] / margin), return_index=True)[1]]
+    for point in fit.ends.theta[distinct[:_RESCANNED]]:
+        fit.climb(Scanner(likelihood).grids(point, likelihood.space.complete_grids))
 
 
 class _FitSearch(Multistart):
@@ -334,9 +365,7 @@ class _RandomStarts:
         most = _MOST_COSTLY if few else _MOST_IN_A_ROUND
         self.count = int(np.clip(room, _LEAST_IN_A_ROUND, most))
         space, self.sets = fit.problem.space, DataSets(fit.weights)
-        self.scanned = np.isin(
-            np.arange(space.size), [i for i, x in space.locations.items() if x.complete]
-        )
+        self.scanned = np.isin(np.arange(space.size), list(space.complete_grids))
         self.held = self.scanned | ~space.continuous
         self.generators = (
             self.structural,

@@ -21,6 +21,8 @@ from pymc_occam.optimize.maximise import Maxima, maximise
 
 # In nats: ends this close tie for the lead; and they are one maximum, or one ridge to infinity.
 TIE, _SAME_MAXIMUM = 1e-6, 1e-4
+# A search had missed a maximum that is higher by this many nats.
+MISSED = 0.01
 # The level that the rule's users customarily ask: three starts that agree, or five among many.
 CONFIDENCE = 0.95
 # A search for one problem ends, unconfirmed, after so many rounds.

@@ -11,10 +11,10 @@ from pymc_occam.core.observed import Data
 from pymc_occam.notes import FitNote
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.frequencies import coordinates
-from pymc_occam.optimize.multistart import Multistart, Starts
+from pymc_occam.optimize.multistart import MISSED, Multistart, Starts
 from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.polish import reached_limit
-from pymc_occam.optimize.refit_search import MISSED, ROUGH, RefitSearch
+from pymc_occam.optimize.refit_search import ROUGH, RefitSearch
 from pymc_occam.optimize.scans import Scanner
 from pymc_occam.optimize.singularities import SpikeTest
 from pymc_occam.optimize.starts import from_choices, with_values
@@ -205,8 +205,7 @@ def _other_maxima(optimum: Optimum) -> np.ndarray:
     count = int(np.clip(_DRAWN_ELEMENTS // likelihood.work, 2, _MOST_DRAWS))
     points = [np.where(space.continuous, likelihood.prior_draws(count, rng), theta)]
     points += [with_values(theta, index, values) for index, values in space.breakpoints.items()]
-    complete = {i: grid for i, grid in space.locations.items() if grid.complete}
-    scanner = Scanner(likelihood)
+    scanner, complete = Scanner(likelihood), space.complete_grids
     points += [scanner.grids(theta, {i: grid}, _MOST_DRAWS).theta for i, grid in complete.items()]
     search.climb(Starts(np.vstack(points)))
     found = search.ends[search.ends.converged & np.isfinite(search.heights)]

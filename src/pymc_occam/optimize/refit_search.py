@@ -13,14 +13,12 @@ from pymc_occam.errors import FitError
 from pymc_occam.optimize import starts
 from pymc_occam.optimize.bfgs import AscentSettings
 from pymc_occam.optimize.maximise import Maxima, maximise
-from pymc_occam.optimize.multistart import Multistart, Starts
+from pymc_occam.optimize.multistart import MISSED, Multistart, Starts
 from pymc_occam.optimize.optimum import Optimum
 from pymc_occam.optimize.rounding import NOISE_MARGIN, rounding_error
 from pymc_occam.optimize.scans import Scanner
 from pymc_occam.optimize.singularities import SpikeTest
 
-# A refit has missed a maximum that is higher by this many nats.
-MISSED = 0.01
 # For an ascent that need only show which maximum it leads to.
 ROUGH = AscentSettings(tolerance=1e-4, passes=40)
 # The search is settled when a round raises no more than this share of the refits. It gives
@@ -32,8 +30,8 @@ _PILOT_SETS, _PILOT_WORK = (4, 24), 10_000
 _SAMPLE = 150
 # A second maximum that is within so many nats of the first may lead on other data.
 _CLOSE = 10.0
-# In a round, a member has so many kinds of start, so many of each, and screens so many for each.
-_KINDS, _EACH, _SCREENING = 7, 2, 8
+# In a round, a member takes so many starts from each pool of maxima, and has at most so many.
+_BORROWED, _MOST_STARTS = 2, 14
 # A small batch is repeated in a round, up to so many members and so many times.
 _FULL_ROUND, _MOST_REPEATS = 60, 6
 
@@ -106,7 +104,7 @@ class RefitSearch(Multistart):
         """Climb from a round of starts, or several, for some members. Masks those that it raises."""
         before, old = self.top, len(self.heights)
         space, turns = self.problem.space, np.tile(members, repeats)
-        each = _KINDS * _EACH * max(self.problem.width, self.weights.shape[1], space.size**2)
+        each = _MOST_STARTS * max(self.problem.width, self.weights.shape[1], space.size**2)
         for part in chunks(len(turns), each, IN_MEMORY) if space.continuous.any() else ():
             found = self._starts(turns[part])
             self.climb(Starts(found.theta, turns[part][found.members]), ROUGH)
@@ -134,23 +132,13 @@ class RefitSearch(Multistart):
         return int(np.clip(turns // len(self.everyone), 1, _MOST_REPEATS))
 
     def _starts(self, members: np.ndarray) -> Starts:
-        """Those of a fit's search; and others' maxima, above all the ones that were missed."""
-        likelihood, space, rng = self.problem, self.problem.space, self.rng
-        sets, leaders, held = self.sets[members], self.ends.theta[self.leaders], ~space.continuous
-        best, own = leaders[members], np.tile(np.arange(len(members)), _EACH)
-        anchors = np.where(held, best, space.start)
-        around = replace(self._fitted, theta=best[own])
-        spreads = np.repeat([1.0, 3.0], len(members))
-        found = [
-            starts.fitted_to_subsets(likelihood, sets, anchors, _EACH, rng),
-            starts.from_priors(likelihood, sets, anchors, held, _EACH, _SCREENING, rng),
-            starts.from_priors(likelihood, sets, best, held, _EACH, _SCREENING, rng),
-            Starts(np.where(held, best[own], likelihood.prior_draws(len(own), rng)), own),
-            Starts(starts.scatter(likelihood, around, spreads, rng), own),
-        ]
+        """Starts of every kind; and others' maxima, above all the ones that were missed."""
+        sets, leaders = self.sets[members], self.ends.theta[self.leaders]
+        best = replace(self._fitted, theta=leaders[members])
+        found = [starts.of_every_kind(self.problem, sets, best, self.rng)]
         for pool in filter(len, (leaders, self.missed)):
-            points = rng.choice(pool, (len(members), _EACH * _SCREENING))
-            found.append(starts.screened(likelihood, sets, points, _EACH))
+            points = self.rng.choice(pool, (len(members), _BORROWED * starts.SCREENING))
+            found.append(starts.screened(self.problem, sets, points, _BORROWED))
         return Starts.joined(found)
 
     @cached_property

@@ -20,6 +20,8 @@ ROUGHLY = AscentSettings(tolerance=1e-3, verify=False, kinks=False, passes=60)
 _MAGNITUDES = 10.0 ** np.delete(np.arange(-12, 13), 12)
 # A coordinate is on a plateau if a third off its value changes the likelihood by fewer nats.
 _FLAT = 1e-7
+# The points that are drawn for each start that is chosen among them.
+SCREENING = 8
 
 
 def finite_start(likelihood: Likelihood, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -145,6 +147,24 @@ def from_priors(
     kept[np.arange(len(draws)), rng.integers(draws.shape[1], size=len(draws))] = False
     draws = np.where(kept | held, np.repeat(anchors, count * screening, axis=0), draws)
     return screened(likelihood, sets, draws.reshape(len(anchors), -1, draws.shape[1]), count)
+
+
+def of_every_kind(
+    likelihood: Likelihood, sets: DataSets, best: Maxima, rng: np.random.Generator
+) -> Starts:
+    """Two starts of each of five kinds for each set, given its best point so far."""
+    held, own = ~likelihood.space.continuous, np.tile(np.arange(len(sets)), 2)
+    anchors = np.where(held, best.theta, likelihood.space.start)
+    around, spreads = replace(best, theta=best.theta[own]), np.repeat([1.0, 3.0], len(sets))
+    return Starts.joined(
+        [
+            fitted_to_subsets(likelihood, sets, anchors, 2, rng),
+            from_priors(likelihood, sets, anchors, held, 2, SCREENING, rng),
+            from_priors(likelihood, sets, best.theta, held, 2, SCREENING, rng),
+            Starts(np.where(held, around.theta, likelihood.prior_draws(len(own), rng)), own),
+            Starts(scatter(likelihood, around, spreads, rng), own),
+        ]
+    )
 
 
 def screened(likelihood: Likelihood, sets: DataSets, points: np.ndarray, count: int) -> Starts:

@@ -99,9 +99,7 @@ def fit_groups(model: GroupedModel, count: int, runner: Runner) -> GroupFits:
 def _needs_own_search(likelihood: Likelihood) -> bool:
     """Whether it has maxima that only fine grids or clusterings find, or poles that are none."""
     space, limits = likelihood.space, likelihood.constraints
-    special = (
-        space.choices or space.breakpoints or any(x.complete for x in space.locations.values())
-    )
+    special = space.choices or space.breakpoints or space.complete_grids
     return bool(special or likelihood.hints.mixture or (limits and limits.edges))
 
 
