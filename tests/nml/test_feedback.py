@@ -125,6 +125,14 @@ def test_a_lag_times_a_covariate_is_a_lag_but_another_product_is_not(case):
     assert not oc.recovery({"m": interaction(*case, seed=0, lagged=False)}, draws=2).failed.any()
 
 
+@pytest.mark.parametrize("far", [np.inf, 1e300])
+def test_distant_limits_are_no_factor_of_a_lag(far):
+    limits = np.resize([far, 1.0, far], 40)
+    y = np.minimum(RNG(0).normal(size=40), limits)
+    model = built(lambda: pm.Censored("y", Normal.dist(Normal("m")), None, limits, observed=y))
+    assert np.isfinite(oc.compare({"m": model}, penalty="cv").table.penalty).all()
+
+
 def test_covariates_that_only_resemble_the_outcome_are_fixed():
     x = np.repeat([0.0, 1.0], 10)
     perfect = built(lambda: pm.Bernoulli("y", Uniform("p", shape=2)[x.astype(int)], observed=x))

@@ -30,11 +30,9 @@ _MOST_MEMBERS = 1000
 _FAR = 1e6
 # For each pilot, the most draws of weights, and the most elements that they may have together.
 _PILOTS = ((12, 4000), *[(256, 16_000)] * 2)
-# Beyond so many elements, weights move the likelihood too little to be worth a pilot.
-_MOST_PILOTED = 25_000
 # So few refits cost less to search than the later pilots would.
 _FEW_REFITS = 256
-# Their weights have so many times the bootstrap's variance, so that rare maxima show in few draws.
+# A pilot's weights have so many times the bootstrap's variance, so that rare maxima soon show.
 _DISPERSION = 3.0
 
 
@@ -89,18 +87,16 @@ class Refitter:
     def _weights_create_maxima(self, count: float) -> bool:
         """Whether a round of further starts raises any refit under overdispersed weights.
 
-        The first pilot is small, and is the last if its ascents under each draw all agree.
+        The first pilot is small, and is the last unless it shows a second maximum near the best.
         """
         likelihood, rng = self.optimum.likelihood, np.random.default_rng(1)
         for most, work in _PILOTS:
-            draws = min(work // likelihood.work, most) or int(likelihood.work < _MOST_PILOTED)
-            if not draws or likelihood.hints.noise:
-                break
+            draws = np.clip(work // likelihood.work, 1, most)
             shapes = np.repeat(likelihood.counts(), draws, axis=0) / _DISPERSION
             search = replace(self, settings=ROUGH)._from_fit(rng.gamma(shapes, _DISPERSION))
             if search.explore(search.everyone).any():
                 return True
-            if np.isinf(search.gaps).all():
+            if not search.has_close_maxima:
                 break
             if count <= _FEW_REFITS:
                 return True

@@ -80,11 +80,8 @@ class RefitSearch(Multistart):
         count = np.clip(_PILOT_WORK // self.problem.work, *_PILOT_SETS)
         if self.explore(self.everyone[:count]).any():
             return True
-        gaps = self.gaps[np.isfinite(self.gaps)]
-        # Gaps that vary by half their size may close, however wide they are.
-        close = gaps.size and gaps.min() < max(_CLOSE, np.median(gaps) / 2)
         rest = self.everyone[count:_SAMPLE] if len(self.everyone) > count else self.everyone
-        return bool(close and self.explore(rest, self._repeats).any())
+        return self.has_close_maxima and bool(self.explore(rest, self._repeats).any())
 
     def settle(self) -> None:
         """Give every member further rounds, until one raises next to none of them."""
@@ -101,7 +98,7 @@ class RefitSearch(Multistart):
         )
 
     def explore(self, members: np.ndarray, repeats: int = 1) -> np.ndarray:
-        """Climb from a round of starts, or several, for some members. Masks those that it raises."""
+        """Climb from a round of starts, or several, for some members. Masks those it raises."""
         before, old = self.top, len(self.heights)
         space, turns = self.problem.space, np.tile(members, repeats)
         each = _MOST_STARTS * max(self.problem.width, self.weights.shape[1], space.size**2)
@@ -118,12 +115,14 @@ class RefitSearch(Multistart):
         return raised[members]
 
     @property
-    def gaps(self) -> np.ndarray:
-        """By member, how far its second maximum is below its first; infinite if it has none."""
+    def has_close_maxima(self) -> bool:
+        """Whether some member has a second maximum that could lead in another."""
         top = self.top
         lower = self.ends.converged & (self.heights < top[self.members] - MISSED)
         second = self._greatest(np.where(lower, self.heights, -np.inf))
-        return np.where(second > -np.inf, top, 0.0) - second
+        gaps = top[second > -np.inf] - second[second > -np.inf]
+        # Gaps that vary by half their size may close, however wide they are.
+        return bool(gaps.size and gaps.min() < max(_CLOSE, np.median(gaps) / 2))
 
     @property
     def _repeats(self) -> int:

@@ -189,7 +189,9 @@ def _product_shifts(tables: list[np.ndarray], y: np.ndarray) -> list[dict[int, i
     if not tables:
         return found
     places = [(i, column) for i, table in enumerate(tables) for column in range(table.shape[1])]
-    x = np.nan_to_num(np.hstack([table[: min(map(len, tables))] for table in tables]))
+    x = np.hstack([table[: min(map(len, tables))] for table in tables])
+    # A limit of censoring may be infinite, or so large that its products would be.
+    x = unit_length(np.where(np.isfinite(x), x, 0.0), 0)
     factors, t = x[:, :_MOST_FACTORS], _known_steps(x, y, 1)
     least = _LEAST_SURPRISE + np.log(x.shape[1] * factors.shape[1])
     if len(t) < _SUMMARY_STEPS[0] or _surprise(np.sign(np.diff(y[t]))) < least:
