@@ -138,7 +138,7 @@ def test_equal_models_tie(seed):
     assert first.log_likelihood == pytest.approx(second.log_likelihood, abs=1e-3)
 
 
-@pytest.mark.parametrize("seed", sorted({*SEEDS, 1030, 1101, 2111}))
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 1030, 1101, 2111, 3051}))
 def test_units_change_no_ranking(seed):
     rng = np.random.default_rng([1, seed])
     data = random_data(rng)

@@ -34,6 +34,8 @@ _MOST_FITTED = 300
 _LOSSES = (0.5, 0.05)
 # The least eigenvalue of a correlation matrix that is not the work of a jitter.
 _SINGULAR = 1e-5
+# At a point where the mean log-probability is this low, no mass or jump can be told from zero.
+_UNDERFLOW = -700.0
 
 
 def check_measure(
@@ -81,13 +83,19 @@ def _points(
         return np.nan_to_num(problem.value(theta, weights), nan=-np.inf, neginf=-np.inf)
 
     fit = space.start[None]
-    if not np.isfinite(value(fit)[0]):
+    lost = not np.isfinite(value(fit)[0])
+    if not lost and space.size <= _MOST_FITTED:
+        fit = maximise(problem, fit, weights, settings=ROUGHLY).theta
+        # A single term is a total, which may rightly be that low.
+        lost = observed.n > 1 and value(fit)[0] < _UNDERFLOW * observed.n
+    if lost:
         try:
             fit = find_optimum(problem).theta[None]
         except OccamError as error:
-            raise NotImplementedError("no parameters were found at which it is finite") from error
-    elif space.size <= _MOST_FITTED:
-        fit = maximise(problem, fit, weights, settings=ROUGHLY).theta
+            if not np.isfinite(value(fit)[0]):
+                raise NotImplementedError(
+                    "no parameters were found at which it is finite"
+                ) from error
     spans = [parameter.span for parameter in layout.parameters]
     targets = space.generic_points([0.5] * len(_LOSSES), rng)
     thetas = [
