@@ -127,7 +127,8 @@ class Refitter:
 
         search = self._from_fit(weights, data, near)
         if self.rugged if data is None else not _has_one_maximum(likelihood):
-            search.scan()
+            if likelihood.space.breakpoints or likelihood.space.complete_grids:
+                search.scan(search.everyone)
             if self.rugged or search.is_rugged():
                 search.settle()
         best = self._best(search)

@@ -53,6 +53,7 @@ class RefitSearch(Multistart):
         super().__init__(optimum.likelihood, weights, data, settings, passes, spikes)
         self.optimum, self.rng = optimum, np.random.default_rng(2)
         self.sets = DataSets(np.broadcast_to(weights, (len(self.everyone), weights.shape[1])), data)
+        self.unscanned = np.ones(len(self.everyone), dtype=bool)
         self.missed = np.empty((0, self.problem.space.size))
 
     def at(self, point: np.ndarray, among: np.ndarray | slice = slice(None)) -> Starts:
@@ -60,16 +61,18 @@ class RefitSearch(Multistart):
         members = self.everyone[among]
         return Starts(np.tile(point, (len(members), 1)), members)
 
-    def scan(self) -> None:
-        """Climb from the peaks of each member's own profiles."""
+    def scan(self, members: np.ndarray) -> None:
+        """Climb from the peaks of some members' own profiles, unless that has been done."""
         likelihood, space = self.problem, self.problem.space
+        members = members[self.unscanned[members]]
+        self.unscanned[members] = False
         lines = [*space.breakpoints.values(), *(x.values for x in space.locations.values())]
         each = max(map(len, lines), default=0) * likelihood.width
-        for part in chunks(len(self.everyone), each, IN_MEMORY):
-            scanner = Scanner(likelihood, self.sets[part])
+        for part in chunks(len(members), each, IN_MEMORY):
+            scanner = Scanner(likelihood, self.sets[members[part]])
             peaks = [scanner.breakpoints(self.optimum.theta, i) for i in space.breakpoints]
             found = Starts.joined([scanner.grids(space.start, space.locations), *peaks])
-            self.climb(Starts(found.theta, self.everyone[part][found.members]))
+            self.climb(Starts(found.theta, members[part][found.members]))
 
     def is_rugged(self) -> bool:
         """Whether a round of starts raises any of a sample of the members.
@@ -99,7 +102,9 @@ class RefitSearch(Multistart):
 
     def explore(self, members: np.ndarray, repeats: int = 1) -> np.ndarray:
         """Climb from a round of starts, or several, for some members. Masks those it raises."""
-        before, old = self.top, len(self.heights)
+        before = self.top
+        self.scan(members)
+        old = len(self.heights)
         space, turns = self.problem.space, np.tile(members, repeats)
         each = _MOST_STARTS * max(self.problem.width, self.weights.shape[1], space.size**2)
         for part in chunks(len(turns), each, IN_MEMORY) if space.continuous.any() else ():
